@@ -1,0 +1,83 @@
+"""Host-side integers: reading them from the caller, and the few array idioms that the step path uses."""
+
+import operator
+from array import array
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from attnmux.errors import InvalidInputError
+from attnmux.limits import MAX_POSITION
+
+Ints: TypeAlias = NDArray[np.signedinteger[Any]]
+Bools: TypeAlias = NDArray[np.bool_]
+IntsLike: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
+
+
+def as_int(value: Any, name: str, low: int = 0, high: int = MAX_POSITION) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not low <= number <= high:
+        raise InvalidInputError(f"{name} must be an integer from {low} to {high}, got {value!r:.80}")
+    return number
+
+
+def as_array(values: Any, name: str) -> Ints:
+    """A private int64 copy of a list, an array or a CPU tensor of any shape."""
+    if isinstance(values, list):
+        try:
+            return np.frombuffer(array("q", values), np.int64)  # several times faster than np.array
+        except (TypeError, OverflowError, RuntimeError):
+            pass
+    if isinstance(values, torch.Tensor) and not values.is_cpu:
+        raise InvalidInputError(f"{name} must be on the host, got a tensor on {values.device}: reading it would stall")
+    try:
+        result = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError):
+        result = None
+    if result is None or (result.size and result.dtype.kind not in "iu"):
+        raise InvalidInputError(f"{name} must hold 64-bit integers, got {values!r:.80}")
+    return result.astype(np.int64)
+
+
+def as_ints(values: Any, name: str, count: int | None = None, high: int = MAX_POSITION) -> Ints:
+    """A private copy of a flat list of integers from 0 to `high`; `count` is how many there must be."""
+    result = as_array(values, name)
+    if result.ndim != 1 or count not in (None, len(result)):
+        expected = "a flat list" if count is None else f"a flat list of {count}"
+        raise InvalidInputError(f"{name} must be {expected}, got shape {list(result.shape)}")
+    check_range(result, name, high)
+    return result
+
+
+def check_range(values: Ints, name: str, high: int) -> None:
+    # Seen as unsigned, a negative number is huge, so one pass checks both ends.
+    if values.size and values.view(f"u{values.itemsize}").max() > high:
+        bad = values[(values < 0) | (values > high)][0]
+        raise InvalidInputError(f"{name} must be from 0 to {high}, got {bad}")
+
+
+def indptr(lengths: Ints) -> Ints:
+    """Where each run starts when they are joined, and the total."""
+    result = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=result[1:])
+    return result
+
+
+def ranges(starts: Ints | int, lengths: Ints) -> Ints:
+    """`arange(start, start + length)` for each pair, joined."""
+    bounds = indptr(lengths)
+    return np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(lengths)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + (b - 1)) // b
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(int(n) - 1, 0).bit_length()

@@ -1,0 +1,1 @@
+"""Pages: who holds them (integers only), the tensors behind them, and the manager over both."""
