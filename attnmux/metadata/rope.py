@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from attnmux.config import Config
+from attnmux.metadata.model_config import rope_fields
 
 
 class RotaryScalingType(StrEnum):
@@ -66,6 +67,9 @@ class RopeParams(Config):
         return self
 
     @classmethod
-    def from_config(cls, config: Any) -> Self:
-        """Reads a model's configuration: an object or a dict."""
-        raise NotImplementedError
+    def from_config(cls, config: Any, layer_type: str | None = None) -> Self:
+        """Reads a model's configuration: an object, a dict, or the path of a config.json or its folder.
+
+        A model whose RoPE differs by layer, as Gemma 3's does, needs `layer_type`, such as "sliding_attention".
+        """
+        return cls(**rope_fields(config, layer_type))

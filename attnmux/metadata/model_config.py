@@ -1,0 +1,311 @@
+"""Reads what attention needs from a model's configuration, in the forms that models ship it."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from attnmux.errors import InvalidInputError, UnsupportedError
+
+_MAX_FILE_BYTES = 2**26
+_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_WITHOUT_ROPE = ("bert", "bloom", "gpt2", "gpt_bigcode", "gpt_neo", "mpt", "opt", "t5")
+_ROPE_KINDS = {"default": "none", "mrope": "none", "su": "longrope"} | {
+    kind: kind for kind in ("linear", "dynamic", "llama3", "yarn", "longrope")
+}
+_KIND_FIELDS = {
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", "attention_factor"),
+    "longrope": ("short_factor", "long_factor", "attention_factor"),
+}
+_ROPE_FIELDS = {name for names in _KIND_FIELDS.values() for name in names} | {
+    *("rope_type", "rope_theta", "factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    *("max_position_embeddings", "original_max_position_embeddings", "finetuned"),
+}
+_ALIASES = {
+    "n_embd": "hidden_size",
+    "d_model": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+    "rotary_emb_base": "rope_theta",
+    "global_rope_theta": "rope_theta",
+    "local_rope_theta": "rope_local_base_freq",
+    "rotary_pct": "partial_rotary_factor",
+    "rope_pct": "partial_rotary_factor",
+    "torch_dtype": "dtype",
+    "type": "rope_type",
+}
+_TYPES: dict[str, type] = {
+    name: kind
+    for kind, names in {
+        int: """hidden_size head_dim num_attention_heads num_key_value_heads num_hidden_layers rotary_dim
+            max_position_embeddings original_max_position_embeddings mrope_section sliding_window max_window_layers
+            q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim""",
+        float: """rope_theta rope_local_base_freq partial_rotary_factor factor attention_factor mscale mscale_all_dim
+            beta_fast beta_slow low_freq_factor high_freq_factor short_factor long_factor attn_logit_softcapping""",
+        bool: "truncate mrope_interleaved use_sliding_window multi_query new_decoder_architecture alibi",
+    }.items()
+    for name in names.split()
+}
+# Files may omit what equals their family's default, and nested text_config sections usually do.
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    family: defaults
+    for families, defaults in {
+        "gemma": {"head_dim": 256},
+        "gemma2": {"head_dim": 256, "sliding_window_pattern": 2},
+        "gemma3 gemma3n": {
+            "head_dim": 256,
+            "sliding_window_pattern": 6,
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
+        },
+        "mixtral phimoe qwen2_vl qwen2_5_vl": {"rope_theta": 1e6},
+        "cohere llama4 mllama": {"rope_theta": 5e5},
+        "gpt_oss": {"rope_theta": 1.5e5},
+        "qwen3_vl qwen3_vl_moe": {"mrope_interleaved": True},
+        "gpt_neox qwen3_next stablelm": {"partial_rotary_factor": 0.25},
+        "glm glm4 glm4_moe nemotron persimmon phi": {"partial_rotary_factor": 0.5},
+        "falcon gpt_bigcode": {"multi_query": True},
+        "bloom": {"alibi": True},
+    }.items()
+    for family in families.split()
+}
+
+
+def read_config(source: Any) -> dict[str, Any]:
+    """The language model's fields from a config.json, its folder, a dict or an object.
+
+    A nested `text_config` is flattened, null fields are dropped, older names become today's, and the numbers that
+    attention needs are numbers even if the file quotes them.
+    """
+    fields = _clean(_load(Path(source)) if isinstance(source, str | os.PathLike) else _as_dict(source))
+    for name in _SECTIONS:
+        if name in fields:
+            fields |= read_config(_as_dict(fields.pop(name), name))
+    return fields
+
+
+def _load(path: Path) -> Any:
+    try:
+        path = path / "config.json" if path.is_dir() else path
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InvalidInputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise InvalidInputError(f"{path} has more than {_MAX_FILE_BYTES >> 20} MiB, so it is no config.json")
+    # Every field that matters here is ASCII, so a stray byte of some other encoding does no harm.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if not text.strip():
+        raise InvalidInputError(f"{path} is empty")
+    try:
+        return _as_dict(json.loads(text, object_pairs_hook=_without_conflicts), str(path))
+    except InvalidInputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not valid JSON: {error}") from None
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    for name, value in pairs:
+        if value is not result[name] and value != result[name]:
+            raise InvalidInputError(f"the configuration gives {name} twice: {value!r:.40} and {result[name]!r:.40}")
+    return result
+
+
+def _as_dict(source: Any, name: str = "the configuration") -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    if hasattr(source, "to_dict"):
+        return _as_dict(source.to_dict(), name)
+    known = [*_TYPES, *_ALIASES, *_SECTIONS, "model_type", "dtype", "rope_type", "rope_scaling", "rope_parameters"]
+    known += ["layer_types", "sliding_window_pattern"]
+    if fields := {field: getattr(source, field) for field in known if hasattr(source, field)}:
+        return fields
+    raise InvalidInputError(f"{name} must be an object with named fields, got {source!r:.80}")
+
+
+def _clean(fields: Mapping[str, Any]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for name, value in sorted(fields.items(), key=lambda item: item[0] not in _ALIASES):  # today's names win
+        if value is None or (isinstance(value, str) and not value.strip()):
+            continue
+        canonical = _ALIASES.get(name, name)
+        if canonical in ("rope_scaling", "rope_parameters"):
+            value = _clean(_as_dict(value, name))
+            value |= {kind: _clean(each) for kind, each in value.items() if isinstance(each, Mapping)}
+        elif canonical in _TYPES:
+            convert = _TYPES[canonical]
+            is_list = isinstance(value, list | tuple)
+            value = [_typed(name, each, convert) for each in value] if is_list else _typed(name, value, convert)
+        elif canonical in ("model_type", "rope_type", "dtype"):
+            value = str(value).strip().lower().removeprefix("torch.")
+        result[canonical] = value
+    return result
+
+
+def _typed(name: str, value: Any, kind: type) -> Any:
+    text = str(value).strip().lower()
+    if kind is bool:
+        if text in ("true", "1", "false", "0"):
+            return text in ("true", "1")
+    else:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if math.isfinite(number) and (kind is float or number.is_integer()):
+            return kind(number)
+    expected = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+    raise InvalidInputError(f"{name} in the configuration must be {expected}, got {value!r:.80}")
+
+
+def _number(fields: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    value = fields.get(name, default)
+    if value is None:
+        raise InvalidInputError(
+            f"the configuration has no {name}; if the file leaves it to the model's defaults, "
+            "pass transformers.AutoConfig.from_pretrained(...) instead"
+        )
+    if isinstance(value, list) or value <= 0:
+        raise InvalidInputError(f"{name} in the configuration must be one positive number, got {value!r:.80}")
+    return value
+
+
+def _head_dim(fields: Mapping[str, Any]) -> int:
+    if "head_dim" in fields:
+        return int(_number(fields, "head_dim"))
+    return int(_number(fields, "hidden_size") // _number(fields, "num_attention_heads"))
+
+
+def _with_defaults(source: Any) -> dict[str, Any]:
+    fields = read_config(source)
+    return _FAMILY_DEFAULTS.get(fields.get("model_type", "").removesuffix("_text"), {}) | fields
+
+
+def rope_fields(source: Any, layer_type: str | None = None) -> dict[str, Any]:
+    """The keywords of `RopeParams` for a model, or for its layers of one type, such as "sliding_attention"."""
+    fields = _with_defaults(source)
+    if fields.get("model_type") in _WITHOUT_ROPE or fields.get("alibi"):
+        raise InvalidInputError(f"this {fields.get('model_type', 'ALiBi')} model has no rotary embedding")
+    own = _rope_section(fields, layer_type)
+    name = own.get("rope_type", "default")
+    if name not in _ROPE_KINDS:
+        raise InvalidInputError(f"unknown kind of RoPE {name!r}; the known ones are {', '.join(_ROPE_KINDS)}")
+    if own.get("mrope_interleaved", fields.get("mrope_interleaved")):
+        raise UnsupportedError("mrope_interleaved is not supported: each axis must have one run of frequencies")
+    if unknown := sorted(own.keys() - _ROPE_FIELDS):
+        raise UnsupportedError(f"the configuration's RoPE has fields that attnmux would ignore: {', '.join(unknown)}")
+    if "rope_type" not in own and own.get("factor", 1) != 1:
+        raise InvalidInputError(f"the configuration's RoPE has factor={own['factor']} but no rope_type")
+    if name == "mrope" and "mrope_section" not in own:
+        raise InvalidInputError("the configuration's RoPE is mrope but has no mrope_section")
+    kind = "longrope" if name == "yarn" and "long_factor" in own else _ROPE_KINDS[name]  # early Phi-3's spelling
+
+    merged = fields | own
+    dim = merged.get("qk_rope_head_dim") or merged.get("rotary_dim")
+    result = {
+        "dim": dim or int(_head_dim(fields) * _number(merged, "partial_rotary_factor", 1)),
+        "theta": merged.get("rope_theta"),
+        "scale_type": kind,
+        "max_positions": fields.get("max_position_embeddings"),
+        "mrope_section": own.get("mrope_section"),
+        **{field: own.get(field) for field in _KIND_FIELDS.get(kind, ())},
+    }
+    if kind in _KIND_FIELDS:
+        # Phi-3 keeps the original length at the top level, and Transformers lets that one win.
+        original = _number(own | fields, "original_max_position_embeddings", result["max_positions"])
+        result["original_max_positions"] = original
+    if kind == "longrope":
+        if result["attention_factor"] is None and "factor" in own and original > 1:
+            result["attention_factor"] = math.sqrt(1 + math.log(max(_number(own, "factor"), 1)) / math.log(original))
+    elif kind == "yarn" and "factor" not in own:
+        result["scale"] = _number(fields, "max_position_embeddings") / original
+    elif kind != "none":
+        result["scale"] = _number(own, "factor")
+    return {field: value for field, value in result.items() if value is not None}
+
+
+def _rope_section(fields: dict[str, Any], layer_type: str | None) -> dict[str, Any]:
+    section: dict[str, Any] = fields.get("rope_parameters", {}) | fields.get("rope_scaling", {})
+    by_type = {name: each for name, each in section.items() if isinstance(each, dict)}
+    if by_type and (loose := sorted(section.keys() - by_type.keys() - {"rope_type"})):
+        raise InvalidInputError(f"the configuration's RoPE is per layer type, but {', '.join(loose)} is in none")
+    if not by_type and "rope_local_base_freq" in fields:
+        by_type = {"full_attention": section, "sliding_attention": {"rope_theta": fields["rope_local_base_freq"]}}
+    if not by_type:
+        return section
+    if layer_type in by_type:
+        return by_type[layer_type]
+    first = next(iter(by_type.values()))
+    if layer_type is None and all(each == first for each in by_type.values()):
+        return first
+    raise InvalidInputError(
+        f"this model's RoPE differs by layer: layer_type must be one of {', '.join(by_type)}, got {layer_type!r}"
+    )
+
+
+class AttentionShapes(NamedTuple):
+    """What decides the kernels that a model needs."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int  # MLA: that of the context phase
+    dtype: torch.dtype | None  # None if the configuration doesn't say
+    windows: tuple[int | None, ...]  # those in use, each once; None is a layer that sees everything
+    logits_soft_cap: float | None
+    alibi: bool
+    mla: dict[str, int | None] | None  # the keywords of MLAParams
+
+
+def attention_shapes(source: Any) -> AttentionShapes:
+    """Reads them from anything that `read_config` takes."""
+    fields = _with_defaults(source)
+    heads = _number(fields, "num_attention_heads")
+    one_kv_head = fields.get("multi_query") and not fields.get("new_decoder_architecture")
+    kv_heads = 1 if one_kv_head else _number(fields, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise InvalidInputError(f"num_attention_heads={heads} is no multiple of num_key_value_heads={kv_heads}")
+    mla = None
+    if "kv_lora_rank" in fields:
+        sizes = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+        mla = {"q_lora_rank": fields.get("q_lora_rank"), **{name: _number(fields, name) for name in sizes}}
+    dtype = fields.get("dtype", "auto")
+    if dtype != "auto" and dtype not in _DTYPES:
+        raise InvalidInputError(f"dtype in the configuration must be one of {', '.join(_DTYPES)}, got {dtype!r}")
+    return AttentionShapes(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=mla["qk_nope_head_dim"] + mla["qk_rope_head_dim"] if mla else _head_dim(fields),
+        dtype=_DTYPES.get(dtype),
+        windows=_windows(fields),
+        logits_soft_cap=_number(fields, "attn_logit_softcapping") if fields.get("attn_logit_softcapping") else None,
+        alibi=fields.get("alibi", False),
+        mla=mla,
+    )
+
+
+def _windows(fields: dict[str, Any]) -> tuple[int | None, ...]:
+    if not fields.get("sliding_window") or not fields.get("use_sliding_window", True):
+        return (None,)
+    window = _number(fields, "sliding_window")
+    if "layer_types" in fields:
+        kinds = fields["layer_types"]
+        if not isinstance(kinds, list | tuple):
+            raise InvalidInputError(f"layer_types in the configuration must be a list, got {kinds!r:.80}")
+        sliding = {str(kind).strip().lower() == "sliding_attention" for kind in kinds}
+    elif "max_window_layers" in fields:  # the layers before it see everything
+        first = fields["max_window_layers"] and _number(fields, "max_window_layers")
+        sliding = {first <= 0, first < _number(fields, "num_hidden_layers")}
+    else:
+        sliding = {True, "sliding_window_pattern" not in fields}
+    return tuple(window if slides else None for slides in sorted(sliding))
