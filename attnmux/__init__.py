@@ -1,5 +1,12 @@
 """The attention layer of an LLM inference engine, without the engine."""
 
+from attnmux.backends.auto import AutoAttention
+from attnmux.backends.base import AttentionBackend
+from attnmux.backends.flashinfer import FlashInferAttention
+from attnmux.backends.registry import available_backends, create_attention, get_attention_backend, register_backend
+from attnmux.backends.star import StarAttention
+from attnmux.backends.triton import TritonAttention
+from attnmux.backends.vanilla import VanillaAttention
 from attnmux.errors import (
     AttnmuxError,
     BackendUnavailableError,
@@ -9,6 +16,7 @@ from attnmux.errors import (
     UnsupportedError,
 )
 from attnmux.kvcache.config import CacheType, KvCacheConfig
+from attnmux.kvcache.manager import CacheStats, KVCacheManager
 from attnmux.mapping import Mapping, star_partition
 from attnmux.metadata.config import (
     AttentionInputType,
@@ -20,6 +28,59 @@ from attnmux.metadata.config import (
     QuantAlgo,
     QuantConfig,
 )
+from attnmux.metadata.graphs import DecodeGraphs
+from attnmux.metadata.metadata import AttentionMetadata
+from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rope import RopeParams, RotaryScalingType
+from attnmux.metadata.rows import KVCacheParams
+from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_padded
+from attnmux.ops.merge import merge_states
 
 __version__ = "0.1.0"
+
+StarAttentionMetadata = AttentionMetadata
+
+__all__ = [
+    "AttentionBackend",
+    "AttentionInputType",
+    "AttentionMetadata",
+    "AttnmuxError",
+    "AutoAttention",
+    "BackendUnavailableError",
+    "CacheStats",
+    "CacheType",
+    "CustomAttentionMask",
+    "DecodeGraphs",
+    "FlashInferAttention",
+    "InvalidInputError",
+    "KVCacheManager",
+    "KVCacheParams",
+    "KvCacheConfig",
+    "MLAParams",
+    "Mapping",
+    "OutOfPagesError",
+    "PlanParams",
+    "PositionEmbeddingType",
+    "PositionalEmbeddingParams",
+    "PredefinedAttentionMask",
+    "QuantAlgo",
+    "QuantConfig",
+    "RopeParams",
+    "RotaryScalingType",
+    "StarAttention",
+    "StarAttentionMetadata",
+    "TritonAttention",
+    "UnknownBackendError",
+    "UnsupportedError",
+    "VanillaAttention",
+    "available_backends",
+    "create_attention",
+    "get_attention_backend",
+    "merge_states",
+    "pack_padded",
+    "register_backend",
+    "star_partition",
+    "tree_mask",
+    "tree_positions",
+    "unpack_padded",
+]

@@ -52,7 +52,9 @@ class Mapping(Config):
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
         if self.world_size != self.tp_size * self.cp_size:
-            raise ValueError(f"world_size={self.world_size}, expected tp_size * cp_size = {self.tp_size * self.cp_size}")
+            raise ValueError(
+                f"world_size={self.world_size}, expected tp_size * cp_size = {self.tp_size * self.cp_size}"
+            )
         if self.rank >= self.world_size:
             raise ValueError(f"rank={self.rank} is outside world_size={self.world_size}")
         if self.cp_size > 1 and self.cp_config is None:

@@ -1,0 +1,151 @@
+"""A plan: the launches of one step, and the merges between them."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from attnmux.arrays import Bools, Ints, next_power_of_2
+from attnmux.backends.kernel import Inputs, Kernel
+from attnmux.backends.routing.rules import visible_groups
+from attnmux.backends.routing.segments import Group
+from attnmux.device import Uploader, upload
+from attnmux.errors import InvalidInputError
+from attnmux.limits import MAX_MASK_ELEMENTS
+from attnmux.metadata.params import PlanParams
+from attnmux.metadata.plans import Planned
+from attnmux.metadata.step import Step
+from attnmux.metadata.tables import ManagedTables
+from attnmux.ops.merge import MergeSpec, merge_into
+
+Queries = tuple[torch.Tensor, torch.Tensor | None]  # q, and MLA's q_pe
+
+
+@dataclass
+class _Launch:
+    kernel: Kernel
+    uploader: Uploader
+    group: Group
+    queries: slice | torch.Tensor | None = None  # None: all of them
+    merge: MergeSpec | None = None  # None: the kernel writes straight into the output
+    count: int = 0
+
+
+class Plan(Planned):
+    def __init__(self, params: PlanParams) -> None:
+        super().__init__()
+        self.params = params
+        self.mask_capacity: int | None = None  # the size of the custom mask that a graph has captured
+        self._kernels: dict[tuple[str, str, int], _Launch] = {}
+
+    def update(self, step: Step) -> None:
+        params, rows = self.params, step.rows
+        if step.kind != (params.cross, params.layer_group is not None):
+            raise InvalidInputError("this plan is for another kind of step")
+        first, last = self.row_range = step.row_range(params.input_type)
+        self.tokens = slice(int(rows.q_starts[first]), int(rows.q_starts[last]))
+        self.keys = slice(int(rows.kv_starts[first]), int(rows.kv_starts[last]))
+        self.num_tokens = self.tokens.stop - self.tokens.start
+        self._check(step, first, last)
+        groups = visible_groups(rows, first, last, params)
+        groups = [routed for group in groups for routed in params.backend.route(group, step, params)]
+        self.reads_inputs = any(group.source != "pages" for group in groups)
+        done = np.zeros(self.num_tokens, bool)
+        seen: Counter[tuple[str, str]] = Counter()
+        self._launches = []
+        for group in groups:
+            key = (group.kernel, group.source, seen[group.kernel, group.source])
+            seen[key[:2]] += 1
+            if key not in self._kernels:
+                kernel = params.backend.make_kernel(group, params, step.device)
+                self._kernels[key] = _Launch(kernel, Uploader(step.device), group)
+            self._launches.append(launch := self._kernels[key])
+            launch.group = group
+            launch.kernel.plan(group, step)
+            self._place(launch, done)
+        self._blind = None if np.count_nonzero(done) == len(done) else upload((~done).nonzero()[0], step.device)
+        self._merges = any(launch.merge for launch in self._launches)
+
+    def run(
+        self, queries: Queries, sink_queries: Queries, inputs: Inputs, out: torch.Tensor, want_lse: bool
+    ) -> torch.Tensor | None:
+        """Fills `out`. The log-sum-exp, if wanted, is a natural logarithm."""
+        log2 = self.params.backend.log2_lse
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32) if want_lse or self._merges else None
+        for launch in self._launches:
+            q, q_pe = sink_queries if launch.group.sink_queries else queries
+            where = launch.queries
+            if where is not None and not (launch.kernel.indexes_queries and launch.group.tokens is None):
+                q, q_pe = _select(q, where), None if q_pe is None else _select(q_pe, where)
+            given = inputs if q_pe is None else inputs._replace(q_pe=q_pe)
+            if launch.merge and lse is not None:
+                parts, part_lse = (
+                    out.new_empty((launch.count, *out.shape[1:])),
+                    lse.new_empty(launch.count, lse.shape[1]),
+                )
+                launch.kernel.run(q, given, parts, part_lse)
+                merge_into(out, lse, parts, part_lse, launch.merge, log2)
+            elif where is None:
+                launch.kernel.run(q, given, out, lse)
+            else:
+                launch.kernel.run(q, given, out[where], None if lse is None else lse[where])
+        if self._blind is not None:
+            out.index_fill_(0, self._blind, 0)
+            if lse is not None:
+                lse.index_fill_(0, self._blind, -torch.inf)
+        if lse is None or not want_lse:
+            return None
+        return lse.mul_(np.log(2)) if log2 else lse
+
+    def explain(self) -> list[str]:
+        lines = [self.params.describe()]
+        for launch in self._launches:
+            group, segments = launch.group, launch.group.segments
+            kernel = f"{group.kernel or self.params.backend.name.lower()} on {group.source}"
+            work = f"{segments.size} segments, {segments.q_len.sum()} queries, up to {segments.k_len.max()} keys"
+            notes = [f"split every {group.split}" * bool(group.split), "merged" * bool(launch.merge)]
+            lines.append(f"  {kernel}: {', '.join(filter(None, [work, *notes]))}" + f" ({group.why})" * bool(group.why))
+        return lines
+
+    def _check(self, step: Step, first: int, last: int) -> None:
+        params, rows, manager = self.params, step.rows, step.resources.manager
+        if params.latent == "context" and (rows.cached[first:last].any() or rows.shard):
+            raise InvalidInputError(
+                "MLA's context layer has no expanded keys for cached tokens: give a row that continues on the cache "
+                "to the generation layer, and count it after num_contexts"
+            )
+        if params.mask == "custom":
+            self.mask_size = int(rows.q_lens[first:last] @ rows.totals[first:last])
+            if self.mask_size > (most := MAX_MASK_ELEMENTS if self.mask_capacity is None else self.mask_capacity):
+                raise InvalidInputError(f"this step's custom masks have {self.mask_size} entries; {most} fit")
+        if manager and manager.config.enable_block_reuse and isinstance(step.tables, ManagedTables):
+            assumed = manager.mapping and manager.mapping.cp_config
+            if params.star != assumed and step.tables.has_reused_prefix():
+                raise InvalidInputError(
+                    f"a reused prefix was computed with cp_config={assumed}, but this layer has {params.star}; "
+                    "give the KVCacheManager the same mapping as the layers that use it"
+                )
+
+    def _place(self, launch: _Launch, done: Bools) -> None:
+        """Decides how a launch gets its queries and where its results go. `done` marks tokens that have one."""
+        run = launch.group.token_range()
+        launch.queries, launch.merge = None if run == slice(0, len(done)) else run, None
+        if run is not None and not np.count_nonzero(done[run]):
+            done[run] = True
+            return
+        tokens = launch.group.token_list()
+        order = np.argsort(tokens, kind="stable")
+        bounds: Ints = np.flatnonzero(np.diff(tokens[order], prepend=-1, append=-1))
+        targets = tokens[order[bounds[:-1]]]
+        index, *spec = launch.uploader(tokens, targets, done[targets], bounds, order)
+        most = len(tokens) - len(targets) + 1 if self.params.graph else int(np.diff(bounds).max())
+        width = 16 if self.params.batch_invariant else min(next_power_of_2(most), 32 if len(targets) <= 32 else 16)
+        launch.merge, launch.count = MergeSpec(spec[0], spec[1], spec[2], spec[3], width), len(tokens)
+        if run is None:
+            launch.queries = index
+        done[targets] = True
+
+
+def _select(tensor: torch.Tensor, where: slice | torch.Tensor) -> torch.Tensor:
+    return tensor[where] if isinstance(where, slice) else tensor.index_select(0, where)

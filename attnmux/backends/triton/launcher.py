@@ -1,0 +1,85 @@
+"""Turning segments into the Triton kernel's work items, and launching it."""
+
+from math import gcd
+
+import numpy as np
+import torch
+
+from attnmux.arrays import ceil_div, indptr, next_power_of_2, ranges
+from attnmux.backends.kernel import Inputs, Kernel, PageLists
+from attnmux.backends.routing.costs import card_of
+from attnmux.backends.routing.segments import Group
+from attnmux.backends.triton.kernel import attend
+from attnmux.backends.triton.routes import tiles
+from attnmux.device import Uploader
+from attnmux.metadata.params import PlanParams
+from attnmux.metadata.step import Step
+from attnmux.ops.kernels.launch import overlap
+
+
+class TritonKernel(Kernel):
+    indexes_queries = True
+
+    def __init__(self, params: PlanParams, device: torch.device) -> None:
+        super().__init__(params, device)
+        self._lists, self._upload = PageLists(params, device), Uploader(device)
+
+    def plan(self, group: Group, step: Step) -> None:
+        params, segments = self.params, group.segments
+        shape, first_row = tiles(group.kernel, params, card_of(self.device)), step.row_range(params.input_type)[0]
+        self._paged = group.source == "pages"
+        # One row for each tile of queries; see the kernel for the columns.
+        work = np.zeros((10, segments.size), np.int32)
+        work[:5] = segments.q_start, indptr(segments.q_len)[:-1], segments.q_len, segments.k_len, segments.offset
+        if self._paged:
+            bounds = self._lists.bounds(segments, by_token=False)
+            work[5], work[6] = bounds[:-1], segments.k_start % params.page_size
+        else:
+            work[5] = segments.input_starts(step.rows, first_row)
+        if params.mask == "custom":
+            work[7:9] = segments.mask_layout(step.rows, first_row)
+        counts, keys = ceil_div(segments.q_len * params.group_size, shape.queries), segments.k_len
+        if counts.sum() > segments.size:
+            work = work.repeat(counts, 1)
+            work[9] = ranges(0, counts)
+            keys = work[3]
+            if group.causal:
+                keys = np.minimum(keys, work[4] + (work[9] + 1) * shape.queries // params.group_size)
+        rows = work.T[np.argsort(-keys, kind="stable")].ravel()  # the longest first, so that short ones fill the tail
+        if self._paged:
+            _, self._work = self._lists.fill(segments, step, False, bounds, rows)
+        else:
+            (self._work,) = self._upload(rows)
+        self._grid, self._window = (work.shape[1] * params.num_kv_heads,), group.window or 0
+        self._constants = {
+            "KV_HEADS": params.num_kv_heads,
+            "GROUP": params.group_size,
+            "SIZE": params.head_dim,
+            "WIDTH": max(next_power_of_2(params.head_dim), 16),
+            "ALIGN": gcd(params.head_dim, 16 // params.kv_dtype.itemsize) if self.device.type == "cuda" else 1,
+            "PAGE": params.page_size if self._paged else 0,
+            "QUERIES": shape.queries,
+            "KEYS": shape.keys,
+            "CAUSAL": group.causal,
+            "WINDOW": bool(group.window),
+            "CAP": params.soft_cap,
+            "BIAS": params.bias,
+            "num_warps": shape.warps,
+            "num_stages": shape.stages,
+            **overlap(self.device),
+        }
+
+    def run(self, q: torch.Tensor, inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> None:
+        if self._paged:
+            k, v, k_scale, v_scale = inputs.k_pool, inputs.v_pool, inputs.k_scale, inputs.v_scale
+            strides = k.stride()[:3] + v.stride()[:3]
+        else:
+            k, v, k_scale, v_scale = inputs.k, inputs.v, 1.0, 1.0
+            strides = (0, *k.stride()[:2], 0, *v.stride()[:2])
+        reach = inputs.bias.shape[1] // 2 if self.params.bias == "relative" and inputs.bias is not None else 0
+        pages = self._lists.pages if self._paged else None
+        attend[self._grid](
+            *(q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias),
+            *(*q.stride()[:2], *strides, self.params.scale * k_scale, v_scale, self._window, reach),
+            **self._constants,
+        )

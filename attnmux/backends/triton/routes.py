@@ -1,0 +1,101 @@
+"""The tile shape and the split for each group of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnmux.arrays import ceil_div, next_power_of_2
+from attnmux.backends.routing.costs import Card, Engine, card_of, estimate, split_evenly
+from attnmux.backends.routing.segments import Group
+from attnmux.backends.routing.sharing import share_prefixes
+from attnmux.metadata.params import PlanParams
+from attnmux.metadata.rows import Rows
+from attnmux.metadata.step import Step
+
+# By the queries of a row times the query heads of a KV head: up to 16, up to 64, more.
+KERNELS = ("triton decode", "triton short", "triton prefill")
+_INVARIANT_PIECES, _INVARIANT_SPLIT = 16, 512
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def tiles(kernel: str, params: PlanParams, card: Card) -> Tiles:
+    """Sized to keep a block's keys and values within shared memory."""
+    rank, width = KERNELS.index(kernel), next_power_of_2(params.head_dim)
+    if params.dtype == torch.float32:
+        return Tiles(32 if rank and width <= 128 else 16, 32, 4, 2)
+    if width > 128 or not card.hopper:
+        return Tiles(64 if rank else 16, 32, 4, 3 if card.hopper else 2)
+    return (Tiles(16, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3))[rank]
+
+
+def engine(kernel: str, params: PlanParams, card: Card) -> Engine:
+    queries = tiles(kernel, params, card).queries
+    efficiency = 0.03 if params.dtype == torch.float32 else 0.25 if queries == 16 else 0.42
+    return Engine(
+        queries, True, efficiency, resident={16: 3, 128: 1}.get(queries, 2), stream=25e3, setup=1.5, min_split=64
+    )
+
+
+def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
+    card = card_of(step.device)
+    table = step.page_table(params.layer_group or 0) if params.paged else None
+    first_row = step.row_range(params.input_type)[0]
+    return [
+        each
+        for part in share_prefixes(group, table, params, card)
+        for each in route(part, step.rows, first_row, params, card)
+    ]
+
+
+def route(group: Group, rows: Rows, first_row: int, params: PlanParams, card: Card) -> list[Group]:
+    packed = group.segments.q_len * params.group_size
+    ranks = (packed > 16).astype(np.int8) + (packed > 64)
+    low, high = int(ranks.min()), int(ranks.max())
+    routed = []
+    for rank in range(high, low - 1, -1):
+        part = (group if low == high else group.take(ranks == rank))._replace(kernel=KERNELS[rank])
+        if not part.segments.size:
+            continue
+        if params.batch_invariant:
+            routed.append(part if rank == 2 else _split_by_own_length(part, params))
+        elif params.graph:
+            routed.append(
+                part if part.sink_queries else split_evenly(part, engine(part.kernel, params, card), params, card)
+            )
+        else:
+            fresh = rank == 2 and not params.quantized and part.segments.input_starts(rows, first_row) is not None
+            routed.append(_split(part._replace(source="inputs") if fresh else part, params, card)[1])
+    return routed
+
+
+def _split(group: Group, params: PlanParams, card: Card) -> tuple[float, Group]:
+    time, size = estimate(group, engine(group.kernel, params, card), params, card)
+    why = f"{group.why}; " * bool(group.why) + f"pieces of {size} keys; " * bool(size) + f"about {time:.0f} us"
+    return time, (group.cut(group.segments.split_keys(size)) if size else group)._replace(why=why)
+
+
+def _split_by_own_length(group: Group, params: PlanParams) -> Group:
+    """The order of a row's arithmetic must not depend on its neighbours."""
+    segments = group.segments
+    size = np.maximum(ceil_div(segments.k_len, _INVARIANT_PIECES * 128) * 128, _INVARIANT_SPLIT)
+    counts = np.full(segments.size, _INVARIANT_PIECES) if params.graph else None
+    return group._replace(segments=segments.split_keys(size, counts), why="each row split by its own length alone")
+
+
+def offer(group: Group, params: PlanParams, card: Card) -> tuple[float, Group] | None:
+    """What the decode kernel would make of a group that FlashInfer could also run."""
+    if group.segments.q_len.max() * params.group_size > 16:
+        return None
+    return _split(group._replace(kernel=KERNELS[0]), params, card)
+
+
+def suits_graph(group: Group, params: PlanParams) -> bool:
+    """Under a graph the kernel is chosen before any length is known."""
+    return int(group.segments.q_len[0]) * params.group_size <= 16

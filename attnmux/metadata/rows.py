@@ -1,0 +1,147 @@
+"""The rows of one step, on the host: checked once, then read by every plan."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnmux.arrays import Bools, Ints, as_int, as_ints, ceil_div, indptr, ranges
+from attnmux.errors import InvalidInputError
+from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
+from attnmux.mapping import Mapping, Share
+
+
+@dataclass
+class KVCacheParams:
+    """What each row has in the cache before this step. Given page tables win over the manager's."""
+
+    use_cache: bool = True
+    num_cached_tokens_per_seq: Any = None
+    block_ids_per_seq: Any = None
+
+
+class Spans(NamedTuple):
+    """Runs of this step's tokens with consecutive positions."""
+
+    row: Ints
+    start: Ints  # among the step's tokens
+    length: Ints
+    position: Ints
+
+
+class Shard(NamedTuple):
+    """Where this rank stores each row, when contexts are split across ranks."""
+
+    context_lens: Ints
+    share: Share
+    shift: Ints  # a position of the rank's own, less its slot in the request
+    stores_tail: bool  # the tokens after the context
+
+    def slots(self, rows: Any, positions: Ints) -> Ints:
+        return positions - self.shift[rows] * (positions >= self.share.start[rows])
+
+    def keeps_order(self, in_context: Bools) -> bool:
+        """Whether the new keys of such rows are stored here, and with no gap after the anchor's copy."""
+        gaps = self.share.start - self.shift - self.share.anchor
+        return bool((self.stores_tail or in_context.all()) and not gaps.any())
+
+
+class Rows:
+    """`q_lens` queries and `kv_lens` new keys per row, after `cached` tokens; `totals` is the length afterwards."""
+
+    def __init__(self, seq_lens: Any, seq_lens_kv: Any, num_contexts: Any, num_queries: Any) -> None:
+        self.q_lens = as_ints(seq_lens, "seq_lens", high=MAX_STEP_TOKENS)
+        self.count = self.num_real = len(self.q_lens)
+        self.cross = seq_lens_kv is not None
+        self.kv_lens = as_ints(seq_lens_kv, "seq_lens_kv", self.count, MAX_STEP_TOKENS) if self.cross else self.q_lens
+        self._index()
+        if self.count > MAX_ROWS or max(self.num_tokens, self.kv_starts[-1]) > MAX_STEP_TOKENS:
+            raise InvalidInputError(
+                f"a step takes up to {MAX_ROWS} rows and {MAX_STEP_TOKENS} tokens, "
+                f"got {self.count} and {max(self.num_tokens, self.kv_starts[-1])}"
+            )
+        self.num_contexts = None if num_contexts is None else as_int(num_contexts, "num_contexts", 0, self.count)
+        if num_queries is not None:
+            queries = as_int(num_queries, "num_queries", 0, self.count - (self.num_contexts or 0))
+            self.num_contexts = 0 if queries and num_contexts is None else self.num_contexts
+        self.shard: Shard | None = None
+
+    def _index(self) -> None:
+        self.q_starts = indptr(self.q_lens)
+        self.kv_starts = indptr(self.kv_lens) if self.cross else self.q_starts
+        self.num_tokens = int(self.q_starts[-1])
+        # Most steps decode one token in each row, and skip the work of ragged ones.
+        self.single = self.num_tokens == self.count == np.count_nonzero(self.q_lens)
+
+    def place(self, cached: Ints) -> None:
+        """Puts the new tokens after `cached` ones."""
+        self.cached = cached
+        self.totals = self.slots = cached + self.kv_lens
+        self.spans = Spans(np.arange(self.count), self.q_starts[:-1], self.q_lens, cached)
+        if self.count and self.totals.max() > MAX_POSITION:
+            raise InvalidInputError(f"a row may hold up to {MAX_POSITION} tokens, got {self.totals.max()}")
+
+    def split_across_ranks(self, context_lens: Ints, mapping: Mapping, page_size: int) -> None:
+        """Takes a context row's tokens as the next part of this rank's share: see `star_partition`.
+
+        Within a context, `cached` and `totals` are the position of the next token that this rank feeds.
+        """
+        if self.num_contexts is None and (self.cached < np.maximum(context_lens, 1)).any():
+            raise InvalidInputError("across ranks, a step with an unfinished context needs num_contexts")
+        self.num_contexts = self.num_contexts or 0
+        in_context = np.arange(self.count) < self.num_contexts
+        anchor, start, end = share = Share.of(context_lens, mapping)
+        size = anchor + end - start
+        before = np.minimum(self.cached, anchor) + np.clip(self.cached - start, 0, end - start)
+        after = before + self.q_lens * in_context
+        for bad, problem in (
+            (in_context & (context_lens == 0), "is a context and needs its whole length in prompt_lens"),
+            (in_context & (self.cached > context_lens), "is given as a context, but has gone past its context"),
+            (after > size, "brings more tokens than remain of this rank's star_partition"),
+            (~in_context & (self.cached < np.maximum(context_lens, 1)), "needs its context fed first, on every rank"),
+        ):
+            if bad.any():
+                raise InvalidInputError(f"row {bad.argmax()} {problem} (prompt_lens {context_lens[bad.argmax()]})")
+        padded = ceil_div(anchor, page_size) * page_size  # the anchor's copy has pages of its own
+        self.shard = Shard(context_lens, share, start - padded, mapping.cp_rank == mapping.cp_size - 1)
+        fed_to = np.where(after < anchor, after, start + after - anchor)
+        self.totals = np.where(in_context, np.where(after == size, context_lens, fed_to), self.totals)
+        held_to = np.where(in_context, fed_to, self.totals if self.shard.stores_tail else end)
+        self.slots = self.shard.slots(slice(None), held_to)
+        copied = np.minimum(after, anchor) - np.minimum(before, anchor)
+        own = np.where(in_context, start + np.maximum(before - anchor, 0), self.cached)
+        rows, starts = self.spans.row, self.spans.start
+        pairs = (rows, rows), (starts, starts + copied), (copied, self.q_lens - copied), (before, own)
+        self.spans = Spans(*(np.stack(pair, 1).ravel() for pair in pairs))
+        self.spans = Spans(*(column[self.spans.length > 0] for column in self.spans))
+        self.single = self.single and not self.num_contexts
+
+    def pad(self, count: int, tokens_per_row: int) -> None:
+        """Adds rows that have queries but no keys."""
+        extra = np.zeros(count - self.count, np.int64)
+        if len(extra):
+            self.cached, self.totals, self.slots = (
+                np.concatenate([x, extra]) for x in (self.cached, self.totals, self.slots)
+            )
+            self.count, self.q_lens = count, np.full(count, tokens_per_row)
+            self.kv_lens = np.zeros(count, np.int64) if self.cross else self.q_lens
+            self._index()
+            self.spans = Spans(np.arange(count), self.q_starts[:-1], self.q_lens, self.cached)
+            if self.shard:
+                lens, share, shift, stores_tail = self.shard
+                lens, shift, *bounds = (np.concatenate([x, extra]) for x in (lens, shift, *share))
+                self.shard = Shard(lens, Share(*bounds), shift, stores_tail)
+
+    def positions(self) -> Ints:
+        if self.cross:
+            return ranges(0, self.q_lens)
+        return self.spans.position if self.single else ranges(self.spans.position, self.spans.length)
+
+    def writes(self, positions: Ints) -> tuple[Any, Ints]:
+        """The row of each new key that this rank stores, and its slot in that row. These keys come first."""
+        if self.cross:
+            return np.arange(self.count).repeat(self.kv_lens), ranges(self.cached, self.kv_lens)
+        stored = (self.num_contexts or 0) if self.shard and not self.shard.stores_tail else self.num_real
+        rows = slice(stored) if self.single else np.arange(stored).repeat(self.q_lens[:stored])
+        positions = positions[: self.q_starts[stored]]
+        return rows, self.shard.slots(rows, positions) if self.shard else positions
