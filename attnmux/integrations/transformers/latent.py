@@ -1,0 +1,82 @@
+"""DeepSeek's attention over the compressed cache. Transformers' own forward expands it before any hook can see it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+from attnmux import AttentionBackend, AttentionInputType, MLAParams
+from attnmux.integrations.transformers.passes import Pass, current
+
+
+def latent_forward(
+    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *args: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    hidden = hidden_states[0]
+    if module.q_lora_rank is None:
+        query = module.q_proj(hidden)
+    else:
+        query = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(hidden)))
+    query = query.unflatten(1, (module.num_heads, -1))
+    q_nope, q_pe = query.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=2)
+    compressed, k_pe = module.kv_a_proj_with_mqa(hidden).split([module.kv_lora_rank, module.qk_rope_head_dim], dim=1)
+    interleaved = module.config.rope_interleave
+    rotate: Any = deepseek.apply_rotary_pos_emb_interleave if interleaved else deepseek.apply_rotary_pos_emb
+    q_pe, k_pe = rotate(q_pe[None], k_pe[None, :, None], *position_embeddings, unsqueeze_dim=2)
+    latent = torch.cat([module.kv_a_layernorm(compressed), k_pe[0, :, 0]], dim=1)
+    run = current()
+    return module.o_proj(run.next_layer(module)(run, q_nope, q_pe[0], latent))[None], None
+
+
+class LatentLayer:
+    """Rows with nothing cached attend over expanded keys. The others fold `kv_b_proj` into their queries."""
+
+    def __init__(self, backend: type[AttentionBackend], index: int, module: Any, options: dict[str, Any]) -> None:
+        self._module = module
+        self._sizes = sizes = MLAParams(
+            q_lora_rank=module.q_lora_rank,
+            kv_lora_rank=module.kv_lora_rank,
+            qk_rope_head_dim=module.qk_rope_head_dim,
+            qk_nope_head_dim=module.qk_nope_head_dim,
+            v_head_dim=module.v_head_dim,
+        )
+        options = {**options, "mla_params": sizes, "softmax_scale": module.scaling}
+        width = sizes.kv_lora_rank + sizes.qk_rope_head_dim
+        self._context = backend(index, module.num_heads, module.qk_head_dim, module.num_heads, **options)
+        self._generation = backend(index, module.num_heads, width, 1, **options)
+
+    def __call__(self, run: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
+        split, outputs = run.num_context_tokens, []
+        if split:
+            outputs.append(self._expanded(run, q_nope[:split], q_pe[:split], latent[:split]))
+        if split < len(latent):
+            outputs.append(self._absorbed(run, q_nope[split:], q_pe[split:], latent[split:]))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _expanded(self, run: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
+        sizes = self._sizes
+        expanded = self._module.kv_b_proj(latent[:, : sizes.kv_lora_rank]).unflatten(1, (q_nope.shape[1], -1))
+        k_nope, value = expanded.split([sizes.qk_nope_head_dim, sizes.v_head_dim], dim=2)
+        k_pe = latent[:, None, sizes.kv_lora_rank :].expand_as(q_pe)
+        parts = torch.cat([q_nope, q_pe], dim=2), torch.cat([k_nope, k_pe], dim=2), value
+        fused = torch.cat([part.flatten(1) for part in parts], dim=1)
+        return self._context.forward(
+            fused, None, None, run.metadata, attention_input_type=AttentionInputType.context_only, latent_cache=latent
+        )
+
+    def _absorbed(self, run: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
+        sizes, heads = self._sizes, q_nope.shape[1]
+        weight = self._module.kv_b_proj.weight.unflatten(0, (heads, -1))
+        to_key, to_value = weight.split([sizes.qk_nope_head_dim, sizes.v_head_dim], dim=1)
+        query = torch.cat([torch.einsum("thn,hnr->thr", q_nope, to_key), q_pe], dim=2)
+        output = self._generation.forward(
+            query.flatten(1),
+            None,
+            None,
+            run.metadata,
+            attention_input_type=AttentionInputType.generation_only,
+            latent_cache=latent,
+            q_pe=q_pe,
+        )
+        return torch.einsum("thr,hvr->thv", output.unflatten(1, (heads, -1)), to_value).flatten(1)
