@@ -57,26 +57,22 @@ _TYPES: dict[str, type] = {
 }
 # Files may omit what equals their family's default, and nested text_config sections usually do.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    family: defaults
-    for families, defaults in {
-        "gemma": {"head_dim": 256},
-        "gemma2": {"head_dim": 256, "sliding_window_pattern": 2},
-        "gemma3 gemma3n": {
-            "head_dim": 256,
-            "sliding_window_pattern": 6,
-            "rope_theta": 1e6,
-            "rope_local_base_freq": 1e4,
-        },
-        "mixtral phimoe qwen2_vl qwen2_5_vl": {"rope_theta": 1e6},
-        "cohere llama4 mllama": {"rope_theta": 5e5},
-        "gpt_oss": {"rope_theta": 1.5e5},
-        "qwen3_vl qwen3_vl_moe": {"mrope_interleaved": True},
-        "gpt_neox qwen3_next stablelm": {"partial_rotary_factor": 0.25},
-        "glm glm4 glm4_moe nemotron persimmon phi": {"partial_rotary_factor": 0.5},
-        "falcon gpt_bigcode": {"multi_query": True},
-        "bloom": {"alibi": True},
-    }.items()
-    for family in families.split()
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256, "sliding_window_pattern": 2},
+    "gemma3 gemma3n": {
+        "head_dim": 256,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    },
+    "mixtral phimoe qwen2_vl qwen2_5_vl": {"rope_theta": 1e6},
+    "cohere llama4 mllama": {"rope_theta": 5e5},
+    "gpt_oss": {"rope_theta": 1.5e5},
+    "qwen3_vl qwen3_vl_moe": {"mrope_interleaved": True},
+    "gpt_neox qwen3_next stablelm": {"partial_rotary_factor": 0.25},
+    "glm glm4 glm4_moe nemotron persimmon phi": {"partial_rotary_factor": 0.5},
+    "falcon gpt_bigcode": {"multi_query": True},
+    "bloom": {"alibi": True},
 }
 
 
@@ -189,7 +185,8 @@ def _head_dim(fields: Mapping[str, Any]) -> int:
 
 def _with_defaults(source: Any) -> dict[str, Any]:
     fields = read_config(source)
-    return _FAMILY_DEFAULTS.get(fields.get("model_type", "").removesuffix("_text"), {}) | fields
+    family = fields.get("model_type", "").removesuffix("_text")
+    return next((each for families, each in _FAMILY_DEFAULTS.items() if family in families.split()), {}) | fields
 
 
 def rope_fields(source: Any, layer_type: str | None = None) -> dict[str, Any]:

@@ -1,5 +1,30 @@
-"""The float64 oracle and the conformance scenarios, for whoever writes or changes a backend."""
+"""The float64 oracle and the conformance scenarios, for whoever writes or changes a backend.
 
+for scenario in scenarios("small"):
+    run_scenario(MyAttention, scenario)  # raises ConformanceError, or the backend's own UnsupportedError
+"""
+
+from attnmux.testing.catalog import scenarios
 from attnmux.testing.oracle import TOLERANCES, reference_attention, relative_error
+from attnmux.testing.random_cases import random_scenario
+from attnmux.testing.runner import ConformanceError, run_scenario
+from attnmux.testing.spec import Fill, Fork, Free, Layer, Reorder, Rewind, Row, Scenario, Step
 
-__all__ = ["TOLERANCES", "reference_attention", "relative_error"]
+__all__ = [
+    "TOLERANCES",
+    "ConformanceError",
+    "Fill",
+    "Fork",
+    "Free",
+    "Layer",
+    "Reorder",
+    "Rewind",
+    "Row",
+    "Scenario",
+    "Step",
+    "random_scenario",
+    "reference_attention",
+    "relative_error",
+    "run_scenario",
+    "scenarios",
+]

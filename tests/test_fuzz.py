@@ -1,0 +1,39 @@
+"""A short run of the fuzzer. Longer ones: python -m attnmux.testing.fuzz --cases 2000"""
+
+import pytest
+
+import attnmux
+from attnmux.testing import Fill, Fork, Free, Reorder, Rewind, Step, fuzz, random_scenario
+from attnmux.testing.variants import needs_rare_kernel
+
+
+@pytest.mark.parametrize("backend", ["VANILLA", "STAR"])
+def test_random_scenarios(backend):
+    seeds = range(60)
+    refused = sum(random_scenario(seed).first_layer.batch_invariant for seed in seeds)
+    counts = fuzz.fuzz(seeds, [backend], device="cpu")
+    assert (counts[backend, "passed"], counts[backend, "refused"]) == (len(seeds) - refused, refused)
+
+
+def test_random_scenarios_on_triton():
+    assert fuzz.fuzz(range(4), ["TRITON"], "tiny") == {("TRITON", "passed"): 4}
+
+
+def test_a_seed_names_one_scenario_and_the_draws_vary():
+    drawn = [random_scenario(seed, "few") for seed in range(300)]
+    assert drawn[7] == random_scenario(7, "few")
+    assert {type(event) for case in drawn for event in case.events} == {Fill, Fork, Free, Reorder, Rewind, Step}
+    assert not any(needs_rare_kernel(layer, case.dtype) for case in drawn for layer in case.attention_layers.values())
+
+
+def test_the_command_reports_a_failure_with_its_reproduction(monkeypatch, capsys):
+    class Negated(attnmux.VanillaAttention):
+        def forward(self, q, *args, **options):
+            return super().forward(-q, *args, **options)
+
+    arguments = ["--seed", "3", "--cases", "1", "--backends", "VANILLA", "--space", "few", "--device", "cpu"]
+    assert fuzz.main(arguments) == 0
+    assert capsys.readouterr().out == "VANILLA: 1 passed, 0 refused, 0 failed\n"
+    monkeypatch.setattr(fuzz, "get_attention_backend", lambda name: Negated)
+    assert fuzz.main(arguments) == 1
+    assert f"FAILED python -m attnmux.testing.fuzz {' '.join(arguments)}\n" in capsys.readouterr().out
