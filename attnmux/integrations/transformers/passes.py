@@ -22,7 +22,7 @@ _CURRENT: ContextVar["Pass"] = ContextVar("attnmux_pass")
 @dataclass
 class Pass:
     next_layer: Callable[[nn.Module], Layer]
-    positions: Tensor
+    positions: Any  # a tensor; None lets the model number the tokens
     metadata: Any = None
     keep: Tensor | None = None  # the tokens that go through the LM head; None is all of them
     rows: Sequence[tuple[int, int]] = ()  # new tokens and whole length, where the rotation depends on the length
@@ -32,7 +32,8 @@ class Pass:
     def decode(self, model: Any, tokens: Tensor, encoded: Tensor | None = None) -> Tensor:
         """Logits `[kept tokens, vocabulary]` for packed tokens."""
         if not model.config.is_encoder_decoder:
-            inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": self.positions[None]}
+            positions = None if self.positions is None else self.positions[None]
+            inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions}
         else:
             if encoded is None:
                 # The model skips cross attention without encoder states. This token's keys are thrown away.

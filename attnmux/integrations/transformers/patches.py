@@ -21,7 +21,7 @@ class Patches:
         self._undo = ExitStack()
         self._configs: dict[int, Any] = {}
         self._model = model
-        self.rope_follows_length = False
+        self.rope_follows_length = self.sets_positions = False
 
     def apply(self) -> None:
         model = self._model
@@ -61,6 +61,7 @@ class Patches:
         self._undo.close()
 
     def _use_packed_positions(self, table: nn.Embedding) -> None:
+        self.sets_positions = True
         self.replace(table, "forward", partial(_learned_positions, table))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from attnmux import (
     AttentionBackend,
@@ -36,18 +36,26 @@ def register() -> None:
 
 
 def build_mask(**arguments: Any) -> Tensor | None:
-    config = arguments.get("config")
-    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    if ".modeling_" in getattr(modeling, "__name__", "") and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS"):
-        # Such a model would add our boolean mask to its own scores.
-        raise UnsupportedError(
-            f'attn_implementation="{NAME}" cannot run {getattr(config, "model_type", config)}: '
-            "its layers do not call Transformers' attention interface"
-        )
-    mask: Any = sdpa_mask(**arguments)
+    """SDPA's mask, which may be None, for models that are tested with that; the eager one for the others."""
+    mask: Any = (sdpa_mask if _takes_sdpa_masks(type(arguments.get("config"))) else eager_mask)(**arguments)
     if mask is not None:
         mask.attnmux_rows = {}  # the layers that share this mask read it once; a caller's own mask may change
     return mask  # type: ignore[no-any-return]
+
+
+@lru_cache
+def _takes_sdpa_masks(config_class: Any) -> bool:
+    name = config_class.__module__.replace(".configuration_", ".modeling_")
+    if ".modeling_" not in name or name not in sys.modules:
+        return False
+    members = vars(sys.modules[name])
+    if "ALL_ATTENTION_FUNCTIONS" not in members:
+        raise UnsupportedError(
+            f'attn_implementation="{NAME}" cannot run {config_class.model_type}: '
+            "its layers do not call Transformers' attention interface"
+        )
+    models = [item for item in members.values() if isinstance(item, type) and issubclass(item, PreTrainedModel)]
+    return all(model._supports_sdpa for model in models if model.__module__ == name)
 
 
 def attention(

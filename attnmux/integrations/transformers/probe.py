@@ -49,7 +49,11 @@ def probe(model: Any, patches: Patches) -> Layout:
     positions = torch.arange(4, device=model.device)
     tokens = (positions + 5) % model.get_input_embeddings().weight.shape[0]
     patches.select(_WITH_MASKS)
-    Pass(lambda module: partial(_record, layout.decoder, module), positions).decode(model, tokens)
+    logits = Pass(lambda module: partial(_record, layout.decoder, module), positions).decode(model, tokens)
+    if not model.config.is_encoder_decoder and not patches.sets_positions:
+        by_default = Pass(lambda module: partial(_record, [], module), None).decode(model, tokens)
+        if _differ(logits, by_default):
+            raise UnsupportedError("its positions do not count from 0")
     if model.config.is_encoder_decoder:
         Pass(lambda module: partial(_record, layout.encoder, module), positions).encode(model, _source(model, tokens))
     patches.select(IMPLEMENTATION)
@@ -132,8 +136,10 @@ def _check_packing(model: Any, tokens: Tensor, positions: Tensor) -> str | None:
     watch = SyncWatch()
     with torch.inference_mode(False), watch:
         seen.append(Pass(next_layer, positions).decode(model, tokens))
-    for tensor in seen:
-        tolerance = max(1e-4, 4 * torch.finfo(tensor.dtype).eps) * tensor[0].abs().max()
-        if (tensor[0] - tensor[-1]).abs().max() > tolerance:
-            raise UnsupportedError("it mixes tokens outside the attention interface, or ignores position_ids")
+    if any(_differ(tensor[0], tensor[-1]) for tensor in seen):
+        raise UnsupportedError("it mixes tokens outside the attention interface, or ignores position_ids")
     return watch.found
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() > max(1e-4, 4 * torch.finfo(a.dtype).eps) * a.abs().max())
