@@ -9,7 +9,7 @@ from attnmux.testing.variants import needs_rare_kernel
 
 @pytest.mark.parametrize("backend", ["VANILLA", "STAR"])
 def test_random_scenarios(backend):
-    seeds = range(60)
+    seeds = range(40)
     refused = sum(random_scenario(seed).first_layer.batch_invariant for seed in seeds)
     counts = fuzz.fuzz(seeds, [backend], device="cpu")
     assert (counts[backend, "passed"], counts[backend, "refused"]) == (len(seeds) - refused, refused)

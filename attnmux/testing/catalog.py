@@ -232,7 +232,7 @@ def _paths(full: bool) -> Iterator[Scenario]:
     yield Scenario("graph-two-windows", windows, events, graph_batch=2)
     yield Scenario("graph-two-windows-released", windows, events, graph_batch=2, release_pages=True)
     for tables in ("manager", "lists", "host", "device"):
-        steps = (*_fill([16, 31, 1, 50]), *map(_decode, (4, 1, 3, 2)))
+        steps = (*_fill([16, 31, 1, 50]), _decode(4), _decode(1), _decode(3), _decode(2))
         yield Scenario(f"graph-padding-{tables}", (Layer(),), steps, graph_batch=6, tables=tables)
     drafts = (_prefill([30, 14]), _decode(2, 4), Rewind(0, 3), Rewind(1, 1), _decode(2, 4), _decode(1, 4))
     yield Scenario("graph-drafts", (Layer(),), drafts, graph_batch=3, draft_tokens=3)
@@ -240,7 +240,7 @@ def _paths(full: bool) -> Iterator[Scenario]:
     encoder = Step((Row(0, 1, "context", 50), Row(1, 3, "context", 16)))
     decoder = Step((Row(0, kv_tokens=0), Row(1, kv_tokens=0)))
     yield Scenario("graph-cross", (Layer(mask="full"),), (encoder, decoder, decoder), graph_batch=3)
-    prefix = (Fill(0, 4096 if full else 300), *(Fork(0, child) for child in range(1, 8)))
+    prefix: list[Event] = [Fill(0, 4096 if full else 300), *(Fork(0, child) for child in range(1, 8))]
     yield Scenario("shared-prefix", (Layer(8, 2),), (*prefix, _decode(8, 19), _decode(8), _decode(8)))
 
 

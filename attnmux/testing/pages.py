@@ -66,9 +66,8 @@ class Pages:
             self._shuffle_free_pages(rng)
 
     def _shuffle_free_pages(self, rng: np.random.Generator) -> None:
-        holders = min(len(self._order), 256)
-        for holder in range(holders):
-            self.cache.extend(holder, len(self._order) // holders * self._size)
+        holders = min(len(self._order), 1024)  # of one page each
+        self.cache.add_dummy_requests(range(holders), [1] * holders)
         for holder in rng.permutation(holders).tolist():
             self.cache.free(holder)
 
