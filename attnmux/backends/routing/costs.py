@@ -95,7 +95,7 @@ def estimate(
     count, slots = pieces @ blocks, card.processors * engine.resident
     # Towards its end a launch runs half empty: for as long as blocks differ in length, or a last wave is partial.
     mean = work / count
-    tail = 0.5 * (sizes - mean) * (count > card.processors // 2) + 0.25 * mean * (count > slots)
+    tail = 0.5 * (sizes - mean) * (count > card.processors // 2) + 0.25 * mean * (count > slots) * (arithmetic == alone)
     time = np.maximum(busy + tail * alone, sizes * alone) + engine.setup * np.maximum(count / slots, 1) + card.launch
     time[1:] += moving_time(1, params, card) + (moving_time(1, params, card) - card.launch) * (pieces[1:] @ q_len)
     if max_pieces:

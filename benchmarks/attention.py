@@ -1,0 +1,149 @@
+"""Times attnmux beside FlashInfer wired by hand, checks every output, and writes JSON."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+import attnmux
+from benchmarks.case import Case
+from benchmarks.timing import gpu_times, save
+from benchmarks.workloads import WORKLOADS, Workload, even, random_workload
+
+BACKENDS = ["FLASHINFER", "TRITON", "AUTO"]
+Rows = Iterator[tuple[str, dict[str, float]]]  # the first time in a row is the baseline
+
+
+def against_stock(workload: Workload, backends: list[str] = BACKENDS, device_table: bool = False) -> dict[str, float]:
+    from benchmarks.stock import stock
+
+    case = Case(workload)
+    runs = {"stock": stock(case)}
+    for backend in backends:
+        case.describe(metadata := case.metadata(), device_table)
+        runs[backend] = case.ours(backend, metadata)
+    return case.time(runs)
+
+
+def workloads() -> Rows:
+    for name, workload in WORKLOADS.items():
+        yield name, against_stock(workload)
+
+
+def random_batches() -> Rows:
+    from benchmarks.stock import single_kernels
+
+    for workload in map(random_workload, range(40)):
+        case = Case(workload)
+        singles = single_kernels(case)
+        times = case.time(singles | {backend: case.ours(backend) for backend in ("FLASHINFER", "AUTO")}, rounds=3)
+        best = min(singles, key=times.__getitem__)
+        yield f"{workload.name} ({best})", {"best single": times[best], **{b: times[b] for b in ("FLASHINFER", "AUTO")}}
+
+
+def layouts() -> Rows:
+    for workload in map(WORKLOADS.__getitem__, ("decode-16x2k", "decode-skewed", "chunk-512", "mixed")):
+        for size in (1, 64):
+            yield f"{workload.name}, pages of {size}", against_stock(replace(workload, page_size=size))
+        yield f"{workload.name}, device table", against_stock(workload, device_table=True)
+
+
+def graph_metadata() -> Rows:
+    """Captured on even lengths, then replayed on the workload's."""
+    from benchmarks.stock import stock
+
+    for name in ("decode-1x1k", "decode-16x2k", "decode-256x1k", "decode-skewed", "verify"):
+        case = Case(WORKLOADS[name])
+        runs, count, new = {"stock": stock(case)}, len(case.new), int(case.new[0])
+        graphs = [case.metadata().create_cuda_graph_metadata(count, new - 1) for _ in BACKENDS]
+        for backend, metadata in zip(BACKENDS, graphs, strict=True):
+            # These tokens are the last of each row's table, so the capture spoils no history.
+            metadata.seq_lens, last = case.new, [table[-1:] for table in case.tables]
+            metadata.kv_cache_params = attnmux.KVCacheParams(True, [case.workload.page_size - new] * count, last)
+            metadata.prepare()
+            runs[backend] = case.ours(backend, metadata)
+        yield name, case.time(runs, after_capture=lambda case=case, graphs=graphs: [case.describe(m) for m in graphs])
+
+
+def features() -> Rows:
+    from benchmarks.latent import time_latent
+
+    for heads in (16, 128):
+        for new in (1, 4):
+            yield f"MLA, {heads} heads, {new} new", dict(reversed(time_latent(heads, new).items()))
+    short, long = Case(WORKLOADS["decode-64x4k"]), Case(Workload("window", even(64, 1, 32768), window=4096))
+    for backend in BACKENDS:
+        times = [case.time({backend: case.ours(backend)})[backend] for case in (short, long)]
+        yield f"window of 4,096 over 32,768, {backend}", dict(zip(("decode over 4,096", backend), times, strict=True))
+    del short, long
+    bandwidth = ceilings()["bytes_per_us"]
+    for name, change in (("head size 80", {"head_dim": 80}), ("INT8 cache", {"kv_dtype": torch.int8})):
+        case = Case(replace(WORKLOADS["decode-64x4k"], **change))
+        yield name, {"memory floor": case.workload.bytes_read / bandwidth, **case.time({"TRITON": case.ours("TRITON")})}
+    for name in ("decode-1x1k", "decode-1x32k", "decode-64x4k", "decode-skewed", "prefill-16x1k", "chunk-128"):
+        case = Case(WORKLOADS[name])
+        runs = {"AUTO": case.ours("AUTO"), "batch_invariant": case.ours("AUTO", batch_invariant=True)}
+        yield f"batch_invariant, {name}", case.time(runs)
+
+
+def host() -> Rows:
+    from benchmarks.host import time_forward, time_steps
+
+    for backend in ("FLASHINFER", "AUTO"):
+        yield f"step, {backend}", time_steps(backend)
+    for name in ("decode-1x1k", "decode-16x2k", "decode-skewed", "prefill-16x1k"):
+        yield f"forward, {name}", time_forward(name, BACKENDS)
+
+
+def ceilings() -> dict[str, float]:
+    """This card's speed at a large copy and a large matrix product."""
+    a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
+    source, target = torch.randn(2, 2**29, dtype=torch.bfloat16, device="cuda")
+    times = gpu_times({"copy": lambda: target.copy_(source), "product": lambda: a @ b}, rounds=2)
+    return {"bytes_per_us": 2 * source.nbytes / times["copy"], "flops_per_us": 2 * 8192**3 / times["product"]}
+
+
+SUITES: dict[str, Callable[[], Rows]] = {
+    "workloads": workloads,
+    "random": random_batches,
+    "layouts": layouts,
+    "graphs": graph_metadata,
+    "features": features,
+    "host": host,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--json", type=Path, default=Path("results/attention.json"))
+    args = parser.parse_args()
+    try:
+        attnmux.get_attention_backend("FLASHINFER")
+    except attnmux.BackendUnavailableError as error:
+        sys.exit(str(error))
+    results: dict[str, Any] = {"ceilings": ceilings()}
+    for suite in args.suites:
+        print(f"\n{suite}: microseconds, and the speed relative to the first")
+        rows = results[suite] = {}
+        with torch.inference_mode():
+            for name, times in SUITES[suite]():
+                rows[name], (first, baseline) = times, next(iter(times.items()))
+                others = [f"{key} {time:.1f} ({baseline / time:.2f}x)" for key, time in times.items() if key != first]
+                print(f"  {name:30} {first} {baseline:.1f}  {'  '.join(others)}", flush=True)
+        if suite in ("workloads", "random"):
+            first, *backends = next(iter(rows.values()))
+            for backend in backends:
+                ratios = [times[first] / times[backend] for times in rows.values()]
+                print(f"  {backend}: geometric mean {geometric_mean(ratios):.3f}x, least {min(ratios):.3f}x")
+        save(args.json, results)
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""What can go wrong in a kernel: neighbours' NaNs, far ends of pools, FlashInfer's traps, batch invariance."""
+
+import numpy as np
+import pytest
+import torch
+
+import attnmux
+from attnmux.testing import reference_attention
+from tests.helpers import BACKENDS, GPU_BACKENDS, Bench, assert_close, make_metadata
+
+
+@pytest.mark.parametrize("cached", [True, False], ids=["cached", "cacheless"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_row_of_nan_spoils_only_itself(backend, cached):
+    lens = [70, 50, 9] if backend == "VANILLA" else [3000, 2100, 1500]
+    bench = Bench(backend, 8192, heads=32, kv_heads=8)
+    metadata = bench.metadata if cached else make_metadata()
+    q, k, v = bench.draw(sum(lens))
+    expected = bench.expect([0, 1, 2], lens, q, k, v).split(lens)
+    v[lens[0] : -lens[2]] = torch.nan
+    with metadata.step([0, 1, 2], lens):
+        outputs = bench.layer(q, k, v, metadata).split(lens)
+    assert_close(outputs[0], expected[0])
+    assert outputs[1].isnan().all()
+    assert_close(outputs[2], expected[2])
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "heads first"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_engines_strided_pools_are_read_from_mid_page(backend, layout):
+    bench = Bench(backend)
+    pool = torch.zeros(64, 2, 16, 2, bench.size, dtype=bench.dtype, device=bench.device)
+    if layout == "heads first":
+        pool = pool.view(64, 2, 2, 16, bench.size).transpose(2, 3)
+    bench.cache = attnmux.KVCacheManager.from_buffers([pool[:, 0]], [pool[:, 1]])
+    bench.metadata = make_metadata(bench.cache)
+    for lens in [100, 37], [30, 1], [1, 1]:
+        bench.step([0, 1], lens, window=21)
+    assert bench.cache.get_buffers(0).data_ptr() == pool.data_ptr()
+    assert torch.equal(bench.cache.get_buffers(0), pool)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["FLASHINFER", "TRITON"])
+def test_the_far_end_of_a_pool_of_more_than_2_to_the_31_elements(backend):
+    pages = 2**31 // (16 * 8 * 128) + 1024
+    bench = Bench(backend, pages * 16, heads=32, kv_heads=8)
+    table, cached = [list(range(pages - 1, pages - 601, -1))], 0
+    for new, window in (6000, None), (1500, None), (7, None), (1, None), (1, 777):
+        q, k, v = bench.draw(new)
+        metadata = make_metadata(
+            bench.cache, seq_lens=[new], kv_cache_params=attnmux.KVCacheParams(True, [cached], table)
+        )
+        metadata.prepare()
+        out = bench.layer(q, k, v, metadata, attention_window_size=window)
+        assert_close(out, bench.expect([0], [new], q, k, v, window=window))
+        cached += new
+    pool = bench.cache.get_buffers(0)
+    assert torch.equal(pool[table[0], 1].flatten(0, 1)[:cached], bench.history[0][1])
+    assert not pool[:2048].any()
+    del bench, pool, metadata
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_two_sided_window_over_a_long_cache_keeps_all_its_keys(backend):
+    bench = Bench(backend, 4096)
+    bench.step([0], [3796])
+    q, k, v = bench.draw(300)
+    with bench.metadata.step([0], [300]):
+        out = bench.layer(q, k, v, bench.metadata, attention_mask="full", attention_window_size=334)
+    assert_close(out, bench.expect([0], [300], q, k, v, causal=False, window=334))
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_a_graph_captured_on_padding_balances_skewed_lengths(backend):
+    bench, ids = Bench(backend, 2**15, heads=32, kv_heads=8), list(range(12))
+    graphs = attnmux.DecodeGraphs(bench.metadata, lambda m, *qkv: bench.layer(*qkv, m), bench.draw(1), [4, 16])
+    graphs.capture()
+    bench.step(ids, [9000] + [40] * 11)
+    for rows in ids, ids[1:4], ids[::-1], ids[:1]:
+        tensors = bench.draw(len(rows))
+        assert_close(graphs.step(rows, *tensors), bench.expect(rows, [1] * len(rows), *tensors))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("new", [1, 5, 200])
+def test_batch_invariance_gives_the_same_bits_in_20_random_batches(new):
+    bench = Bench("AUTO", 2**17, heads=32, kv_heads=8, layer={"batch_invariant": True})
+    rng, others = np.random.default_rng(0), list(range(1, 25))
+    bench.step([0], [3000])
+    bench.cache.add_dummy_requests(others, rng.integers(0, 4000, len(others)))
+    own, results = bench.draw(new), []
+    for batch in range(21):
+        ids = rng.permutation([0, *rng.choice(others, rng.integers(1, 24) * bool(batch), replace=False)]).tolist()
+        lens = [new if i == 0 else int(rng.choice([1, 1, 1, 4, 11, 150])) for i in ids]
+        tensors, start = bench.draw(sum(lens)), sum(lens[: ids.index(0)])
+        for tensor, mine in zip(tensors, own, strict=True):
+            tensor[start : start + new] = mine
+        with bench.metadata.step(ids, lens):
+            results.append([x[start : start + new] for x in bench.layer(*tensors, bench.metadata, return_lse=True)])
+        bench.cache.rewind(0, new)
+    assert_close(results[0][0], bench.expect([0], [new], *own))
+    assert all(torch.equal(a, b) for result in results for a, b in zip(result, results[0], strict=True))
+    if new < 200:
+        graphs = attnmux.DecodeGraphs(bench.metadata, lambda m, *qkv: bench.layer(*qkv, m), own, [4], new - 1)
+        assert torch.equal(graphs.step([0], *own), results[0][0])
+
+
+@pytest.mark.gpu
+def test_a_long_fp8_history_is_dequantised_in_bounded_scratch():
+    quant = {"quant_config": attnmux.QuantConfig("FP8", 0.25, 0.5)}
+    bench = Bench("FLASHINFER", 2**18, heads=32, kv_heads=8, dtype=torch.float8_e4m3fn, layer=quant)
+    pool, cached = bench.cache.get_buffers(0), 200_000
+    for part in pool.split(1024):
+        part.copy_(torch.randn(part.shape, device="cuda") * 3)
+    bench.cache.extend(0, cached)
+    q, k, v = bench.draw(1024)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with bench.metadata.step([0], [1024]):
+        out = bench.layer(q, k, v, bench.metadata)
+    assert "fa3 on gathered" in bench.metadata.explain()
+    assert torch.cuda.max_memory_allocated() - before < 2**28 + 2**26
+    keys, values = (pool[:, i].flatten(0, 1)[: cached + 1024].bfloat16() * s for i, s in ((0, 0.25), (1, 0.5)))
+    picks = torch.tensor([0, 500, 1023], device="cuda")
+    assert_close(out[picks], reference_attention(q[picks], keys, values, positions=picks + cached)[0])
+
+
+@pytest.mark.gpu
+def test_triton_compiles_nothing_for_a_new_length():
+    from attnmux.backends.triton.kernel import attend
+
+    bench = Bench("TRITON", 2**14, layer={"batch_invariant": True})
+    bench.step([0, 1], [100, 900])
+    for lens in [1, 1], [3, 20], [1, 100]:
+        bench.step([0, 1], lens)
+    compiled = attend.device_caches[torch.cuda.current_device()][0]
+    count = len(compiled)
+    for lens in [1, 1], [16, 1], [17, 33], [256, 2], [1, 1000]:
+        bench.step([0, 1], lens)
+    assert len(compiled) <= count + 3  # one more kernel for the short rows; each with and without a log-sum-exp
