@@ -72,7 +72,9 @@ def indptr(lengths: Ints) -> Ints:
 def ranges(starts: Ints | int, lengths: Ints) -> Ints:
     """`arange(start, start + length)` for each pair, joined."""
     bounds = indptr(lengths)
-    return np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(lengths)
+    result: Ints = np.arange(bounds[-1])
+    result += (starts - bounds[:-1]).repeat(lengths)
+    return result
 
 
 def ceil_div(a: Any, b: Any) -> Any:

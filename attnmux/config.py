@@ -1,12 +1,13 @@
 """The base of the configuration types."""
 
-from typing import Any
+from typing import Any, dataclass_transform
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from attnmux.errors import InvalidInputError
 
 
+@dataclass_transform(field_specifiers=(Field,))
 class Config(BaseModel):
     """Frozen and hashable. Takes its fields by position or name, and reports mistakes as `InvalidInputError`."""
 

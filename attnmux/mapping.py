@@ -12,9 +12,9 @@ from attnmux.errors import InvalidInputError
 
 
 class StarConfig(Config):
-    cp_type: Literal["star_attention"] = "star_attention"
     block_size: PositiveInt
     cp_anchor_size: NonNegativeInt
+    cp_type: Literal["star_attention"] = "star_attention"
 
     @model_validator(mode="before")
     @classmethod

@@ -134,9 +134,11 @@ def position_bias(layer: LayerSpec, table: Any, plan: Plan, tp_rank: int, device
     both_ways = params.mask != "causal" if positions.bidirectional is None else positions.bidirectional
     if not 0 < table.shape[1] // (4 if both_ways else 2) < positions.max_distance:
         raise InvalidInputError(
-            f"relative_attention_bias has {table.shape[1]} buckets, which don't suit max_distance={positions.max_distance}"
+            f"relative_attention_bias has {table.shape[1]} buckets, "
+            f"which don't suit max_distance={positions.max_distance}"
         )
-    return table.index_select(1, relative_buckets(table.shape[1], positions.max_distance, both_ways, device)).float()
+    buckets = relative_buckets(table.shape[1], positions.max_distance, both_ways, device)
+    return torch.index_select(table, 1, buckets).float()
 
 
 def check_out_scale(scale: Any, device: torch.device) -> None:

@@ -245,7 +245,7 @@ class AttentionBackend(LayerSpec):
         for table in binding.tables:
             table.ensure(step)
         step.plans_run.add(binding.plan)
-        return binding  # type: ignore[no-any-return]
+        return binding
 
     def _new_binding(self, metadata: AttentionMetadata, step: Step, call: Call) -> _Binding:
         manager = None if step.tables is None else metadata.kv_cache_manager

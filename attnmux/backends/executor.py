@@ -9,15 +9,18 @@ import torch
 from attnmux.arrays import Bools, Ints, next_power_of_2
 from attnmux.backends.kernel import Inputs, Kernel
 from attnmux.backends.routing.rules import visible_groups
-from attnmux.backends.routing.segments import Group
+from attnmux.backends.routing.segments import Group, Segments
 from attnmux.device import Uploader, upload
 from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_MASK_ELEMENTS
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import Planned
+from attnmux.metadata.rows import Rows
 from attnmux.metadata.step import Step
 from attnmux.metadata.tables import ManagedTables
 from attnmux.ops.merge import MergeSpec, merge_into
+
+_STEADY_STEPS = 64  # after so many, the lengths may call for another route
 
 Queries = tuple[torch.Tensor, torch.Tensor | None]  # q, and MLA's q_pe
 
@@ -30,17 +33,44 @@ class _Launch:
     queries: slice | torch.Tensor | None = None  # None: all of them
     merge: MergeSpec | None = None  # None: the kernel writes straight into the output
     count: int = 0
+    grows: Bools | None = None  # the segments that end at their row's last key
 
 
 class Plan(Planned):
+    params: PlanParams
+
     def __init__(self, params: PlanParams) -> None:
         super().__init__()
         self.params = params
         self.mask_capacity: int | None = None  # the size of the custom mask that a graph has captured
         self._kernels: dict[tuple[str, str, int], _Launch] = {}
+        self._steady: Rows | None = None  # the rows planned last, if their route can serve the next step too
 
     def update(self, step: Step) -> None:
-        params, rows = self.params, step.rows
+        last, self._steady = self._steady, None
+        if last is not None and last is step.continues and self._age < _STEADY_STEPS:
+            self._advance(last, step)
+        else:
+            self._route(step)
+        params = self.params
+        if not (
+            params.window or params.chunk or params.mask == "custom" or params.batch_invariant or self.reads_inputs
+        ):
+            self._steady = step.rows
+
+    def _advance(self, last: Rows, step: Step) -> None:
+        """A steady decode step keeps the route: the last segment of each row gains a key."""
+        self._age += 1
+        for launch in self._launches:
+            row, q_start, q_len, k_start, k_len, offset = launch.group.segments
+            if launch.grows is None:
+                launch.grows = (k_len > 0) & (k_start + k_len == last.slots[row])
+            segments = Segments(row, q_start, q_len, k_start, k_len + launch.grows, offset + 1)
+            launch.group = Group(segments, *launch.group[1:])
+            launch.kernel.plan(launch.group, step)
+
+    def _route(self, step: Step) -> None:
+        params, rows, self._age = self.params, step.rows, 0
         if step.kind != (params.cross, params.layer_group is not None):
             raise InvalidInputError("this plan is for another kind of step")
         first, last = self.row_range = step.row_range(params.input_type)
@@ -61,7 +91,7 @@ class Plan(Planned):
                 kernel = params.backend.make_kernel(group, params, step.device)
                 self._kernels[key] = _Launch(kernel, Uploader(step.device), group)
             self._launches.append(launch := self._kernels[key])
-            launch.group = group
+            launch.group, launch.grows = group, None
             launch.kernel.plan(group, step)
             self._place(launch, done)
         self._blind = None if np.count_nonzero(done) == len(done) else upload((~done).nonzero()[0], step.device)

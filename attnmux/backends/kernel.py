@@ -72,7 +72,7 @@ class PageLists:
         firsts = segments.k_start if by_token else segments.k_start // params.page_size
         starts, *on_device = self._upload(step.page_table(group).starts[segments.row], firsts, bounds, *more)
         steps = (params.page_size, *params.pool_steps) if by_token else (1, 1, 0)
-        list_pages(self.pages, step.page_entries(group), starts, *on_device[:2], total, steps)
+        list_pages(self.pages, step.page_entries(group), starts, on_device[0], on_device[1], total, steps)
         return on_device[1:]
 
     def _grow(self, total: int, count: int, step: Step, by_token: bool) -> None:

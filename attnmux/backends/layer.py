@@ -150,7 +150,7 @@ class LayerSpec:
             }
             if given := [name for name, value in options.items() if value]:
                 raise UnsupportedError(
-                    f"no backend runs cross attention with {' or '.join(given)}: its queries and keys share no positions"
+                    f"no backend runs cross attention with {' or '.join(given)}: it has no positions"
                 )
         if params.sink_tokens and params.mask != "causal":
             raise UnsupportedError(

@@ -129,7 +129,7 @@ class VanillaKernel(Kernel):
     def _visible(self, inputs: Inputs, batch: _Batch, first: int, count: int, low: int, high: int) -> torch.Tensor:
         k_len, _, mask_start, mask_width = batch.geometry
         keys = torch.arange(low, high, device=self.device)
-        visible = keys < k_len
+        visible: torch.Tensor = keys < k_len
         if self._causal or self._window:
             distance = self._distance(batch, first, count, low, high)
             visible = visible & (distance >= 0) if self._causal else visible

@@ -1,5 +1,6 @@
 """A model's decode step as CUDA graphs, one for each of a few batch sizes."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,9 @@ class DecodeGraphs:
         if batch_sizes is None:
             most = min(metadata.max_num_requests, metadata.max_num_tokens // (1 + max_draft_tokens))
             batch_sizes = [min(size, most) for size in _SIZES]
-        self.batch_sizes = sorted(set(as_ints(batch_sizes, "batch_sizes", high=metadata.max_num_requests).tolist()))
+        self.batch_sizes: list[int] = sorted(
+            set(as_ints(batch_sizes, "batch_sizes", high=metadata.max_num_requests).tolist())
+        )
         if not self.batch_sizes or not self.batch_sizes[0]:
             raise InvalidInputError(f"batch_sizes must be positive, and at least one; got {list(batch_sizes)}")
         self._metadata, self._run, self._tokens_per_row = metadata, run, 1 + max_draft_tokens
@@ -84,8 +87,14 @@ class DecodeGraphs:
     def _record(self, run: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         run()  # plans and compiles, on padding alone
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, pool=self._pool):
-            output = run()
+        collecting = gc.isenabled()
+        gc.disable()  # collecting some other graph in mid-capture would invalidate this one
+        try:
+            with torch.cuda.device(self._device), torch.cuda.graph(graph, pool=self._pool):
+                output = run()
+        finally:
+            if collecting:
+                gc.enable()
         self._pool = graph.pool()
 
         def replay() -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from attnmux.arrays import Bools, Ints, IntsLike, as_int, as_ints, ceil_div
+from attnmux.arrays import Ints, IntsLike, as_int, as_ints
 from attnmux.device import allocate, is_capturing, resolve_device
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.config import CacheType
@@ -17,6 +17,7 @@ from attnmux.kvcache.ledger import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_ROWS, MAX_STEP_TOKENS
 from attnmux.mapping import Mapping
+from attnmux.metadata.bookkeeping import commit, context_lens
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.rows import KVCacheParams, Rows
@@ -187,9 +188,8 @@ class AttentionMetadata:
             raise
         self.__dict__.update(_step=None, _stepping=False, _problem="its step has ended; enter step() again")
         if reservation is not None and manager is not None and not manager._ledger.closed:
-            manager._commit(reservation, rows.totals[: rows.num_real], self._reusable(manager, rows))
-            if rows.shard:
-                _commit_shard(manager, reservation.rows, rows)
+            # A graph's replay runs no Python, so it has run whatever is planned.
+            commit(manager, reservation, rows, self._latest().plans_run or self._plans.values(), self.mapping)
 
     def create_cuda_graph_metadata(self, max_batch_size: int, max_draft_tokens: int = 0) -> Self:
         """Metadata for steps of up to so many rows of `1 + max_draft_tokens` tokens, prepared with padding only."""
@@ -296,7 +296,7 @@ class AttentionMetadata:
         if self.mapping.cp_size > 1 and not rows.cross:
             if manager is None:
                 raise InvalidInputError("a context that is split across ranks needs a kv_cache_manager")
-            rows.split_across_ranks(_context_lens(manager, held, rows, lens), self.mapping, manager.tokens_per_block)
+            rows.split_across_ranks(context_lens(manager, held, rows, lens), self.mapping, manager.tokens_per_block)
         elif manager and held is not None:
             manager._check_unsplit(held)
         if self._tokens_per_row:
@@ -323,6 +323,7 @@ class AttentionMetadata:
                 "cannot prepare during CUDA graph capture: prepare first, and capture forward alone"
             )
         step = Step(rows, tables, position_ids, self._resources)
+        step.follow(self._last)
         self._plans.replan(step, strict=self.is_cuda_graph)
         self.__dict__.update(_step=step, _last=step)
         return step
@@ -348,45 +349,6 @@ class AttentionMetadata:
             ids, lens, seq_lens_kv=_zeros_like(lens) if kv_lens is None else kv_lens, num_contexts=num_contexts
         )
 
-    def _reusable(self, manager: KVCacheManager, rows: Rows) -> Bools | bool:
-        """Which rows were written under the rule that the cache's prefixes assume: its mapping's Star, or dense."""
-        if not manager.config.enable_block_reuse or rows.shard:
-            return False
-        # A graph's replay runs no Python, so it has run whatever is planned.
-        keys = [plan.params for plan in self._latest().plans_run] or list(self.plan_counts)
-        rules = {(key.mask, key.star) for key in keys} or {("causal", self.mapping.cp_config)}
-        expected = manager.mapping and manager.mapping.cp_config
-        in_context = np.arange(rows.num_real) < (rows.num_contexts or 0)
-        if expected:
-            return in_context & (rules == {("causal", expected)})
-        return rules == {("causal", None)}
-
 
 def _zeros_like(seq_lens: Any) -> Ints:
     return np.zeros_like(as_ints(seq_lens, "seq_lens"))
-
-
-def _context_lens(manager: KVCacheManager, held: Ints | None, rows: Rows, given: Ints | None) -> Ints:
-    if held is None:
-        if given is None:
-            raise InvalidInputError("across ranks, prepare() needs each row's whole context length in prompt_lens")
-        return given
-    known: Ints = manager._ledger.context_len[held]
-    if ((known == 0) & (rows.cached > 0)).any():
-        raise InvalidInputError("a request that was filled on one rank cannot continue across ranks")
-    if given is not None and (differs := (known > 0) & (given != known)).any():
-        i = differs.argmax()
-        raise InvalidInputError(f"prompt_lens[{i}] is {given[i]}, but that request's context has {known[i]} tokens")
-    return known if given is None else given
-
-
-def _commit_shard(manager: KVCacheManager, held: Ints, rows: Rows) -> None:
-    if (shard := rows.shard) is None:
-        return
-    ledger, count = manager._ledger, rows.num_real
-    ledger.context_len[held], ledger.remote_tail[held] = shard.context_lens[:count], not shard.stores_tail
-    anchor_pages = ceil_div(shard.share.anchor[:count], ledger.page_size)
-    anchor_pages[: rows.num_contexts] = 0
-    for group in ledger.groups:
-        for i in (anchor_pages > group.released[held]).nonzero()[0]:
-            ledger.release(group, held[i], 0, anchor_pages[i])

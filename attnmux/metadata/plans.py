@@ -12,6 +12,8 @@ from attnmux.metadata.step import Step
 class Planned(ABC):
     """An attention plan, or a step's rotary table."""
 
+    params: PlanParams | None = None  # of an attention plan
+
     def __init__(self) -> None:
         self.step: Step | None = None
         self.count = 0
@@ -43,7 +45,7 @@ class PlanCache(dict[Hashable, Planned]):
                     raise
 
     def counts(self) -> dict[PlanParams, int]:
-        return {key: plan.count for key, plan in self.items() if isinstance(key, PlanParams) and plan.count}
+        return {plan.params: plan.count for plan in self.values() if plan.params and plan.count}
 
     def explain(self, step: Step | None) -> str:
         lines = [line for plan in self.values() if step and plan.step is step for line in plan.explain()]

@@ -1,6 +1,7 @@
 """The rows of one step, on the host: checked once, then read by every plan."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Shard(NamedTuple):
     stores_tail: bool  # the tokens after the context
 
     def slots(self, rows: Any, positions: Ints) -> Ints:
-        return positions - self.shift[rows] * (positions >= self.share.start[rows])
+        return np.where(positions < self.share.start[rows], positions, positions - self.shift[rows])
 
     def keeps_order(self, in_context: Bools) -> bool:
         """Whether the new keys of such rows are stored here, and with no gap after the anchor's copy."""
@@ -50,7 +51,10 @@ class Rows:
     """`q_lens` queries and `kv_lens` new keys per row, after `cached` tokens; `totals` is the length afterwards."""
 
     def __init__(self, seq_lens: Any, seq_lens_kv: Any, num_contexts: Any, num_queries: Any) -> None:
-        self.q_lens = as_ints(seq_lens, "seq_lens", high=MAX_STEP_TOKENS)
+        if type(seq_lens) is list and seq_lens.count(1) == len(seq_lens) <= MAX_ROWS:
+            self.q_lens = _counting(len(seq_lens))[0]
+        else:
+            self.q_lens = as_ints(seq_lens, "seq_lens", high=MAX_STEP_TOKENS)
         self.count = self.num_real = len(self.q_lens)
         self.cross = seq_lens_kv is not None
         self.kv_lens = as_ints(seq_lens_kv, "seq_lens_kv", self.count, MAX_STEP_TOKENS) if self.cross else self.q_lens
@@ -67,17 +71,18 @@ class Rows:
         self.shard: Shard | None = None
 
     def _index(self) -> None:
-        self.q_starts = indptr(self.q_lens)
+        ones, self._numbers = _counting(self.count)
+        # Most steps decode one token in each row, and skip the work of ragged ones.
+        self.single = self.q_lens is ones or not np.count_nonzero(self.q_lens - 1)
+        self.q_starts = self._numbers if self.single else indptr(self.q_lens)
         self.kv_starts = indptr(self.kv_lens) if self.cross else self.q_starts
         self.num_tokens = int(self.q_starts[-1])
-        # Most steps decode one token in each row, and skip the work of ragged ones.
-        self.single = self.num_tokens == self.count == np.count_nonzero(self.q_lens)
 
     def place(self, cached: Ints) -> None:
         """Puts the new tokens after `cached` ones."""
         self.cached = cached
         self.totals = self.slots = cached + self.kv_lens
-        self.spans = Spans(np.arange(self.count), self.q_starts[:-1], self.q_lens, cached)
+        self.spans = Spans(self._numbers[:-1], self.q_starts[:-1], self.q_lens, cached)
         if self.count and self.totals.max() > MAX_POSITION:
             raise InvalidInputError(f"a row may hold up to {MAX_POSITION} tokens, got {self.totals.max()}")
 
@@ -126,11 +131,20 @@ class Rows:
             self.count, self.q_lens = count, np.full(count, tokens_per_row)
             self.kv_lens = np.zeros(count, np.int64) if self.cross else self.q_lens
             self._index()
-            self.spans = Spans(np.arange(count), self.q_starts[:-1], self.q_lens, self.cached)
+            self.spans = Spans(self._numbers[:-1], self.q_starts[:-1], self.q_lens, self.cached)
             if self.shard:
                 lens, share, shift, stores_tail = self.shard
                 lens, shift, *bounds = (np.concatenate([x, extra]) for x in (lens, shift, *share))
                 self.shard = Shard(lens, Share(*bounds), shift, stores_tail)
+
+    def follows(self, earlier: "Rows") -> bool:
+        """Whether both steps decode one token in each row, this one straight after the other."""
+        plain = (
+            self.single
+            and earlier.single
+            and not (self.cross or self.shard or self.num_contexts or earlier.num_contexts)
+        )
+        return plain and self.num_contexts == earlier.num_contexts and self.cached.tobytes() == earlier.totals.tobytes()
 
     def positions(self) -> Ints:
         if self.cross:
@@ -145,3 +159,11 @@ class Rows:
         rows = slice(stored) if self.single else np.arange(stored).repeat(self.q_lens[:stored])
         positions = positions[: self.q_starts[stored]]
         return rows, self.shard.slots(rows, positions) if self.shard else positions
+
+
+@lru_cache(maxsize=16)
+def _counting(count: int) -> tuple[Ints, Ints]:
+    """`count` ones, and the numbers up to `count`."""
+    ones, numbers = np.ones(count, np.int64), np.arange(count + 1)
+    ones.flags.writeable = numbers.flags.writeable = False
+    return ones, numbers

@@ -50,10 +50,11 @@ class Step:
         self.position_ids = ids = _check_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
         self.kind = rows.cross, tables is not None
         self.plans_run: set[Any] = set()
+        self.continues: Rows | None = None  # the rows of the last step, if this one is its steady next
         resources.streams.enter()
         positions = rows.positions()
         slots, device_slots = self._slots(positions)
-        last = np.maximum(rows.q_starts[1:] - 1, 0)
+        last = rows.q_starts[:-1] if rows.single else np.maximum(rows.q_starts[1:] - 1, 0)
         self.positions, self.last_token_indices, *self.slots = resources.uploader(positions, last, *slots)
         for group, (index, offset, page_size) in device_slots.items():
             self.slots[group][: len(index)] = self.page_entries(group)[index] * page_size + offset
@@ -62,6 +63,11 @@ class Step:
             given = ids.to(torch.int64) if isinstance(ids, torch.Tensor) else upload(ids, self.device)
             self.axes = torch.nn.functional.pad(given, (0, rows.num_tokens - given.shape[1]))
             self.positions.copy_(self.axes[0])
+
+    def follow(self, last: "Step | None") -> None:
+        same_requests = last and isinstance(self.tables, ManagedTables) and self.tables.continues(last.tables)
+        if last and same_requests and self.rows.follows(last.rows):
+            self.continues = last.rows
 
     def row_range(self, input_type: AttentionInputType) -> tuple[int, int]:
         """The rows whose tokens a call of this type brings."""

@@ -28,7 +28,7 @@ class ManagedTables:
     def __init__(self, manager: KVCacheManager, ids: list[RequestId], rows: Ints, count: int) -> None:
         self._storage, self._ledger, self._ids = manager._storage, manager._ledger, ids
         self._rows = rows if count == len(rows) else np.concatenate([rows, np.zeros(count - len(rows), np.int64)])
-        self._epoch = self._ledger.epoch
+        self._epoch = self._born = self._ledger.epoch
 
     def table(self, group: int) -> PageTable:
         tables = self._ledger.groups[group].tables
@@ -45,6 +45,10 @@ class ManagedTables:
                     f"request {self._ids[stale.argmax()]!r} was freed or changed after prepare(); prepare again"
                 )
             self._epoch = self._ledger.epoch
+
+    def continues(self, earlier: object) -> bool:
+        """Whether these are the same requests, which have only grown since."""
+        return isinstance(earlier, ManagedTables) and earlier._ids is self._ids and earlier._born == self._born
 
     def has_reused_prefix(self) -> bool:
         return bool(self._ledger.reused[self._rows].any())

@@ -21,7 +21,7 @@ def point_at_pages(wrapper: Any, indptr: torch.Tensor, pages: torch.Tensor, last
 
 
 def point_at_mask(wrapper: Any, packed: torch.Tensor, byte_starts: torch.Tensor) -> None:
-    """`plan` would take a boolean mask, which it packs with a device sync, or a packed one, whose offsets it gets wrong."""
+    """`plan` packs a boolean mask with a device sync, and gets a packed mask's offsets wrong."""
     wrapper._custom_mask_buf = packed
     wrapper._mask_indptr_buf = byte_starts
 
@@ -52,7 +52,7 @@ def announce_compilation(kernel: str, params: PlanParams, window: bool) -> None:
         _announced.add(key)
         if not jit_spec(kernel, params, window).is_compiled:
             logger.warning(
-                "compiling FlashInfer's %s for %s, which can take minutes; `attnmux warmup MODEL` does it ahead of time",
+                "compiling FlashInfer's %s for %s, which can take minutes; `attnmux warmup` does it ahead of time",
                 kernel,
                 params.describe(),
             )

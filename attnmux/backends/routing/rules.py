@@ -15,7 +15,7 @@ from attnmux.metadata.rows import Rows, Spans
 def visible_groups(rows: Rows, first: int, last: int, params: PlanParams) -> list[Group]:
     """The segments of rows `[first, last)`. Under a graph, their number and their queries never change."""
     causal, contexts = params.mask == "causal", _num_star_contexts(rows, first, last, params)
-    row, start, length, position = spans = _cut_spans(rows, first, last, contexts, params)
+    row, _, length, position = spans = _cut_spans(rows, first, last, contexts, params)
     if not len(row):
         return []
     low: Any = 0

@@ -1,6 +1,8 @@
 """Phase 2 across ranks: one all-gather in each layer, and a merge."""
 
+import weakref
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,9 @@ _DISAGREEMENT = (
     "the ranks disagree: each must have the same cp_config and context lengths, and pass the same query and "
     "generation rows to the same layer"
 )
+
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+_agreed: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()  # by group: round, size
 
 
 class Exchange(Planned):
@@ -50,10 +55,10 @@ class Exchange(Planned):
         """Replaces this rank's results for the query and generation rows by those over all keys."""
         out, lse, ranks = out[-self.num_tokens :], lse[-self.num_tokens :], self._mapping.cp_size
         message = torch.cat([out.flatten(), lse.flatten(), self._checksum + layer_idx])
-        if not out.is_cuda or dist.get_backend(self._mapping.cp_group) == "gloo":
-            self._agree_on_size(len(message), out.device)
+        if ranks > 1:
+            _agree_on_size(self._mapping, len(message))
         gathered = message.new_empty(ranks * len(message))
-        dist.all_gather_into_tensor(gathered, message, self._mapping.cp_group)
+        _all_gather(gathered, message, self._mapping.cp_group)
         outs, lses, checksums = gathered.view(ranks, -1).split_with_sizes([out.numel(), lse.numel(), 1], 1)
         disagree = (checksums != message[-1]).any()
         if out.is_cuda:  # reading the flag would stall, so this step gives NaN and a later one raises
@@ -65,9 +70,6 @@ class Exchange(Planned):
         out.copy_(merged)
         lse.copy_(total)
 
-    def _agree_on_size(self, size: int, device: torch.device) -> None:
-        pass
-
     def _check_group(self) -> None:
         mapping = self._mapping
         if not dist.is_initialized():
@@ -78,3 +80,21 @@ class Exchange(Planned):
                 f"the mapping has cp_rank {mapping.cp_rank} of {mapping.cp_size}, but in cp_group this process is "
                 f"rank {actual[0]} of {actual[1]}"
             )
+
+
+def _agree_on_size(mapping: Mapping, size: int) -> None:
+    """Gloo aborts the process on messages of unequal sizes, and NCCL hangs or corrupts them.
+
+    So whenever the size changes, the ranks compare it through the group's store. A steady decode never does.
+    """
+    group: Any = mapping.cp_group or dist.group.WORLD
+    turn, agreed = _agreed.get(group, (0, 0))
+    if size == agreed:
+        return
+    store, _agreed[group] = group.get_group_store(), (turn + 1, 0)
+    store.set(f"attnmux/{turn}/{mapping.cp_rank}", str(size))
+    sizes = [int(store.get(f"attnmux/{turn}/{rank}")) for rank in range(mapping.cp_size)]
+    store.delete_key(f"attnmux/{turn - 1}/{mapping.cp_rank}")  # every rank is past it
+    if set(sizes) != {size}:
+        raise InvalidInputError(f"{_DISAGREEMENT}; their results have {sizes} values")
+    _agreed[group] = turn + 1, size

@@ -35,7 +35,7 @@ class TritonKernel(Kernel):
             bounds = self._lists.bounds(segments, by_token=False)
             work[5], work[6] = bounds[:-1], segments.k_start % params.page_size
         else:
-            work[5] = segments.input_starts(step.rows, first_row)
+            work[5] = np.asarray(segments.input_starts(step.rows, first_row))
         if params.mask == "custom":
             work[7:9] = segments.mask_layout(step.rows, first_row)
         counts, keys = ceil_div(segments.q_len * params.group_size, shape.queries), segments.k_len
