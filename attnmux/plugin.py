@@ -1,0 +1,23 @@
+"""What the author of a backend needs. docs/backends.md explains it, and `attnmux.testing` tests the result."""
+
+from attnmux.backends.base import AttentionBackend
+from attnmux.backends.kernel import Inputs, Kernel, Keys, PageLists
+from attnmux.backends.registry import register_backend
+from attnmux.backends.routing.segments import Group, Segments
+from attnmux.device import upload
+from attnmux.metadata.params import PlanParams
+from attnmux.metadata.step import Step
+
+__all__ = [
+    "AttentionBackend",
+    "Group",
+    "Inputs",
+    "Kernel",
+    "Keys",
+    "PageLists",
+    "PlanParams",
+    "Segments",
+    "Step",
+    "register_backend",
+    "upload",
+]
