@@ -23,18 +23,15 @@ from attnmux.integrations.transformers import PagedModel
 from examples.generate import generate, load_model
 
 Prompts = list[list[int]]
+Timed = tuple[float, Prompts]
 PREFIX_TOKENS, SUFFIX_TOKENS = 4096, 32
 
 
-def timed(run: Callable[[], Prompts], repeats: int, warm_up: Callable[[], object]) -> tuple[float, Prompts]:
-    """The median seconds. Every runner ends by reading its tokens, so the device has finished."""
-    warm_up()
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        outputs = run()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds), outputs
+def timed(run: Callable[..., Prompts], *arguments: Any) -> Timed:
+    """Every runner ends by reading its tokens, so the device has finished."""
+    start = time.perf_counter()
+    outputs = run(*arguments)
+    return time.perf_counter() - start, outputs
 
 
 def padded_generate(model: Any, prompts: Prompts, new_tokens: int) -> Prompts:
@@ -44,38 +41,41 @@ def padded_generate(model: Any, prompts: Prompts, new_tokens: int) -> Prompts:
     return model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens)[:, width:].tolist()
 
 
-def batch_generate(model: Any, prompts: Prompts, new_tokens: int) -> Prompts:
-    """The manager persists, so that its cache and graphs are made in the warm-up, as ours are."""
+def batch_generate(model: Any, prompts: Prompts, new_tokens: int) -> Timed:
+    """Its manager persists, so that its cache and graphs are made in the warm-up, as ours are.
+
+    The time runs from the first request's start to the last one's end, without starting and stopping its thread.
+    """
     config = transformers.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = transformers.ContinuousBatchingConfig(allow_block_sharing=False, max_memory_percent=0.4)
-    results = model.generate_batch(prompts, config, batching, progress_bar=False, persistent_manager=True)
-    if errors := [result.error for result in results.values() if result.error]:
+    results = model.generate_batch(prompts, config, batching, progress_bar=False, persistent_manager=True).values()
+    if errors := [result.error for result in results if result.error]:
         raise RuntimeError(errors[0])
-    return [result.generated_tokens for result in results.values()]
+    seconds = max(result.lifespan[1] for result in results) - min(result.lifespan[0] for result in results)
+    return seconds, [result.generated_tokens for result in results]
 
 
-def throughput(run: Callable[[], Prompts], expected: int, repeats: int) -> tuple[dict[str, Any], Prompts]:
-    seconds, outputs = timed(run, repeats, warm_up=run)
+def throughput(run: Callable[[], Timed], expected: int, repeats: int) -> tuple[dict[str, Any], Prompts]:
+    """The median of the runs after the first."""
+    seconds, outputs = statistics.median_low([run() for _ in range(1 + repeats)][1:])
     if (count := sum(map(len, outputs))) != expected:
         raise RuntimeError(f"generated {count} tokens, expected {expected}")
     return {"seconds": round(seconds, 4), "tokens_per_s": round(count / seconds, 1)}, outputs
 
 
 def first_token(model: Any, backend: str, repeats: int) -> dict[str, float]:
-    """Each prompt has a new ending. The warm-up leaves the prefix cached, or brings another."""
+    """Each prefix is asked twice, with different endings. The first pair is the warm-up."""
     rng = np.random.default_rng(1)
 
     def draw(count: int) -> list[int]:
         return rng.integers(model.config.vocab_size, size=count).tolist()
 
-    prefix = draw(PREFIX_TOKENS)
     with PagedModel(model, backend, 4 * PREFIX_TOKENS, enable_block_reuse=True) as paged:
-
-        def ask(start: list[int]) -> Prompts:
-            return generate(paged, [start + draw(SUFFIX_TOKENS)], 1)
-
-        cold, _ = timed(lambda: ask(draw(PREFIX_TOKENS)), repeats, warm_up=lambda: ask(draw(PREFIX_TOKENS)))
-        warm, _ = timed(lambda: ask(prefix), repeats, warm_up=lambda: [ask(prefix), ask(prefix)])
+        pairs = [
+            [timed(generate, paged, [prefix + draw(SUFFIX_TOKENS)], 1)[0] for _ in range(2)]
+            for prefix in [draw(PREFIX_TOKENS) for _ in range(1 + repeats)]
+        ]
+    cold, warm = np.median(pairs[1:], axis=0).tolist()
     return {"uncached_ms": round(cold * 1e3, 2), "cached_ms": round(warm * 1e3, 2), "ratio": round(cold / warm, 1)}
 
 
@@ -111,9 +111,9 @@ def main() -> None:
         args.output.write_text(json.dumps(report, indent=1) + "\n")
 
     with PagedModel(model, args.backend, sum(len(prompt) + new_tokens + 16 for prompt in prompts)) as paged:
-        runs["attnmux"], ours = throughput(lambda: generate(paged, prompts, new_tokens), expected, repeats)
+        runs["attnmux"], ours = throughput(lambda: timed(generate, paged, prompts, new_tokens), expected, repeats)
         report["cuda_graphs"] = paged.eager_reason is None
-    runs["generate"], theirs = throughput(lambda: padded_generate(model, prompts, new_tokens), expected, repeats)
+    runs["generate"], theirs = throughput(lambda: timed(padded_generate, model, prompts, new_tokens), expected, repeats)
     # Random weights in bfloat16 give near ties, so only the float32 run is expected to agree throughout.
     report["same_first_token"] = sum(a[0] == b[0] for a, b in zip(ours, theirs, strict=True))
     report["same_output"] = sum(a == b for a, b in zip(ours, theirs, strict=True))

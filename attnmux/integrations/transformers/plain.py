@@ -37,7 +37,8 @@ def register() -> None:
 
 def build_mask(**arguments: Any) -> Tensor | None:
     """SDPA's mask, which may be None, for models that are tested with that; the eager one for the others."""
-    mask: Any = (sdpa_mask if _takes_sdpa_masks(type(arguments.get("config"))) else eager_mask)(**arguments)
+    config_class: Any = type(arguments.get("config"))
+    mask: Any = (sdpa_mask if _takes_sdpa_masks(config_class) else eager_mask)(**arguments)
     if mask is not None:
         mask.attnmux_rows = {}  # the layers that share this mask read it once; a caller's own mask may change
     return mask  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -138,17 +139,15 @@ class Runner:
         on_device = upload(tokens, self._device)
         try:
             if width not in self._graphs:
+                run = partial(_graph_pass, self._model, self._decoder)
                 self._graphs[width] = DecodeGraphs(
-                    self.metadata, self._graph_pass, [on_device], batch_sizes=_GRAPH_SIZES, max_draft_tokens=width - 1
+                    self.metadata, run, [on_device], batch_sizes=_GRAPH_SIZES, max_draft_tokens=width - 1
                 )
             return self._graphs[width].step(ids, on_device)
         except UnsupportedError as refusal:  # raised in the warm-up, with nothing captured or cached
             self.eager_reason = str(refusal)
             logger.info("decoding without CUDA graphs: %s", refusal)
             return None
-
-    def _graph_pass(self, metadata: Any, tokens: Tensor) -> Tensor:
-        return Pass(self._decoder.walk(), metadata.positions, metadata).decode(self._model, tokens)
 
     def _why_eager(self, mapping: Mapping | None) -> str | None:
         if self._attachment.rope_follows_length:
@@ -158,6 +157,11 @@ class Runner:
         if mapping is not None and mapping.cp_size > 1:
             return "the ranks exchange results in every layer"
         return None if self._device.type in self.graph_devices else "the model is not on a CUDA device"
+
+
+def _graph_pass(model: Any, decoder: Stack, metadata: Any, tokens: Tensor) -> Tensor:
+    # Not a method: in a reference cycle, old graphs could be collected in the middle of a later capture.
+    return Pass(decoder.walk(), metadata.positions, metadata).decode(model, tokens)
 
 
 def _position_limit(config: Any) -> int | None:
