@@ -75,9 +75,7 @@ class Ledger:
     def find(self, request_ids: Any, *, known: bool = True) -> tuple[list[RequestId], Ints]:
         """The ids as a list, and their rows. With `known=False`, a new id gets row 0."""
         self.check_open()
-        ids = request_ids.tolist() if hasattr(request_ids, "tolist") else request_ids
-        if isinstance(ids, str) or not isinstance(ids, Sequence):
-            raise InvalidInputError(f"request_ids must be a list, got {request_ids!r:.80}")
+        ids = request_ids if type(request_ids) is list else as_id_list(request_ids)
         if self._last_found is not None and ids == self._last_found[0]:
             return self._last_found  # a decode batch rarely changes
         ids = [each if type(each) is int else as_request_id(each) for each in ids]
@@ -175,7 +173,7 @@ class Ledger:
         for group in self.groups:
             if group.window:
                 first = np.maximum(group.released[rows], self.sink_pages)
-                last = self.first_page_seen(group, self.tokens[rows] - self.max_rewind)
+                last = self.first_page_kept(group, self.tokens[rows])
                 for i in ((last > first) & (self.context_len[rows] == 0)).nonzero()[0]:
                     self.release(group, rows[i], first[i], last[i])
 
@@ -188,6 +186,10 @@ class Ledger:
         """The first page, other than the sinks', that a token at this position can see."""
         return np.maximum(position - group.window + 1, 0) // self.page_size if group.window else position * 0
 
+    def first_page_kept(self, group: LayerGroup, length: Any) -> Any:
+        """The first page, other than the sinks', that a request of this length keeps, so that it can be rewound."""
+        return self.first_page_seen(group, length - self.max_rewind)
+
     def has_history(self, rows: Any, positions: Any) -> Any:
         """Whether each row still holds all that a token at that position can see."""
         held = np.ones(np.shape(rows), bool)
@@ -195,6 +197,11 @@ class Ledger:
             if group.window:
                 held &= group.released[rows] <= np.maximum(self.first_page_seen(group, positions), self.sink_pages)
         return held | (positions <= self.sink_pages * self.page_size) | (self.context_len[rows] > 0)
+
+    def holds_from(self, row: int, position: int) -> bool:
+        """Whether no window has released a page of the row from this token on."""
+        first = max(position // self.page_size, self.sink_pages)
+        return all(group.released[row] <= first for group in self.groups)
 
     def touch(self, rows: Any) -> None:
         """Marks metadata that was prepared for these rows as stale."""
@@ -220,6 +227,13 @@ class Ledger:
             group.tables.add_rows(count)
             group.released = np.pad(group.released, (0, count))
         self._spare_rows += range(first + count - 1, first - 1, -1)
+
+
+def as_id_list(request_ids: Any) -> list[Any]:
+    ids = request_ids.tolist() if hasattr(request_ids, "tolist") else request_ids
+    if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
+        raise InvalidInputError(f"request_ids must be a list, got {request_ids!r:.80}")
+    return list(ids)
 
 
 def as_request_id(value: Any) -> RequestId:

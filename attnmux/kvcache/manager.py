@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,41 +10,20 @@ import torch
 from attnmux.arrays import Bools, Ints, IntsLike, as_array, as_int, as_ints
 from attnmux.device import resolve_device
 from attnmux.errors import AttnmuxError, InvalidInputError
+from attnmux.kvcache import speculation
 from attnmux.kvcache.beams import gather_beams
 from attnmux.kvcache.config import CacheType, KvCacheConfig
-from attnmux.kvcache.ledger import LayerGroup, Ledger, RequestId, as_request_id
-from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.ledger import LayerGroup, Ledger, RequestId, as_id_list, as_request_id
+from attnmux.kvcache.prefix import PrefixIndex, namespace_digest
 from attnmux.kvcache.reservation import Reservation
 from attnmux.kvcache.sizing import pool_sizes
+from attnmux.kvcache.stats import CacheStats as CacheStats
 from attnmux.kvcache.storage import CACHE_DTYPES, LayerPool, Storage
-from attnmux.kvcache.tables import RELEASED
+from attnmux.kvcache.swap import SwapSpace
 from attnmux.limits import MAX_POSITION, MAX_ROWS
 from attnmux.mapping import Mapping
 
 _ANY_TOKEN = 2**63 - 1
-
-
-@dataclass(frozen=True)
-class CacheStats:
-    """Pages are summed over the layer groups. Idle ones hold reusable prefixes, and count among the free."""
-
-    num_requests: int
-    num_swapped: int
-    total_pages: int
-    used_pages: int
-    free_pages: int
-    idle_pages: int
-    evictions: int
-    admitted_tokens: int
-    reused_tokens: int
-
-    @property
-    def usage(self) -> float:
-        return self.used_pages / self.total_pages
-
-    @property
-    def hit_rate(self) -> float:
-        return self.reused_tokens / max(self.admitted_tokens, 1)
 
 
 class KVCacheManager:
@@ -134,7 +112,7 @@ class KVCacheManager:
         sinks, max_rewind = self.config.sink_token_length or 0, self.config.max_rewind_tokens
         self._ledger = Ledger(groups, storage.page_size, storage.copy_slots, sinks, max_rewind)
         self._prefixes = PrefixIndex(self._ledger)
-        self._swapped: dict[int, list[tuple[Bools, list[torch.Tensor]]]] = {}  # by row, then group
+        self._swap = SwapSpace(self._ledger, storage)
         self._admitted_tokens = self._reused_tokens = 0
 
     # Reading
@@ -154,7 +132,7 @@ class KVCacheManager:
         if layer_idx is None and len(self._ledger.groups) > 1:
             raise InvalidInputError("layers with different windows have different pages: give layer_idx")
         group = self._groups(layer_idx)[0]
-        rows = [self._ledger.row(request_id, Ledger.STEPPING) for request_id in request_ids]
+        rows = [self._ledger.row(request_id, Ledger.STEPPING) for request_id in as_id_list(request_ids)]
         return [self._ledger.pages(group, row).tolist() for row in rows]
 
     def get_num_free_blocks(self, layer_idx: int | None = None) -> int:
@@ -180,14 +158,13 @@ class KVCacheManager:
         pools = [group.pool for group in self._groups(None)]
         total, free = sum(pool.size for pool in pools), sum(pool.available for pool in pools)
         idle, evictions = sum(pool.num_idle for pool in pools), sum(pool.evictions for pool in pools)
-        requests, reuse = (len(self._ledger.rows), len(self._swapped)), (self._admitted_tokens, self._reused_tokens)
+        requests, reuse = (len(self._ledger.rows), len(self._swap.saved)), (self._admitted_tokens, self._reused_tokens)
         return CacheStats(*requests, total, total - free, free, idle, evictions, *reuse)
 
     def check_integrity(self) -> None:
         """Raises if a page has leaked or is miscounted. Call it between steps."""
-        self._ledger.check_ready(
-            *self._ledger.find([k for k, row in self._ledger.rows.items() if row not in self._swapped])
-        )
+        resident = [request_id for request_id, row in self._ledger.rows.items() if row not in self._swap.saved]
+        self._ledger.check_ready(*self._ledger.find(resident))
         if problems := self._ledger.problems():
             raise AttnmuxError(f"the KV cache is corrupt: {'; '.join(problems)}")
 
@@ -231,65 +208,28 @@ class KVCacheManager:
 
     def rewind(self, request_id: RequestId, num_tokens: int) -> None:
         """Drops the last tokens of a request, and their recorded ids."""
-        ledger, row = self._ledger, self._ledger.row(request_id)
-        count = self._check_rewind(row, num_tokens, "num_tokens")
-        if count:
-            self._prefixes.cut(row, ledger.tokens[row] - count)
-            ledger.truncate(row, ledger.slots[row] - count * self._stores_tail(row))
-            ledger.tokens[row] -= count
+        speculation.rewind(self._ledger, self._prefixes, request_id, num_tokens)
 
     def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
         """Of the last `num_draft` tokens, a speculation tree, keeps those at the rising indices `accepted`."""
-        ledger, row = self._ledger, self._ledger.row(request_id)
-        count = self._check_rewind(row, num_draft, "num_draft")
-        path = as_ints(accepted, "accepted", high=max(count - 1, 0))
-        if len(path) > count or (np.diff(path) <= 0).any():
-            raise InvalidInputError(f"accepted must be rising indices below num_draft={count}, got {path.tolist()}")
-        moved = (path != np.arange(len(path))).nonzero()[0]
-        if len(moved) and self._stores_tail(row):
-            (ids, rows), base = ledger.find([request_id]), ledger.slots[row] - count
-            own = Reservation(ledger, ids, rows, np.array([base + count]), np.array([base + moved[0]]))
-            own.take()
-            own.commit(ledger.tokens[rows])
-            for group in ledger.groups:
-                sources, targets = (ledger.locate(group, row, base + index) for index in (path[moved], moved))
-                ledger.copy_slots(group.index, sources, targets)
-        start = ledger.tokens[row] - count
-        # A path of a tree is what causal attention would have written, so a dense cache may reuse it.
-        trusted = ledger.reusable[row] >= start and not (self.mapping and self.mapping.cp_config)
-        names = self._prefixes.cut(row, start)
-        self.rewind(request_id, count - len(path))
-        ledger.reusable[row] += len(path) * trusted
-        if len(names):
-            self._prefixes.record(row, names[path[path < len(names)]])
+        dense = not (self.mapping and self.mapping.cp_config)
+        speculation.keep_path(self._ledger, self._prefixes, request_id, num_draft, accepted, dense)
 
     def swap_out(self, request_id: RequestId) -> None:
         """Moves a request to pinned host memory and frees its pages, without waiting for the GPU."""
-        ledger, row = self._ledger, self._ledger.row(request_id)
-        tables = [ledger.pages(group, row) for group in ledger.groups]
-        self._swapped[row] = [
-            (pages != RELEASED, self._storage.save(i, pages[pages != RELEASED])) for i, pages in enumerate(tables)
-        ]
-        for group, pages in zip(ledger.groups, tables, strict=True):
-            ledger.give_back(group, row, 0, len(pages))
-        ledger.state[row] = Ledger.SWAPPED
-        ledger.touch(row)
+        self._swap.move_out(self._ledger.row(request_id))
 
     def swap_in(self, request_id: RequestId) -> None:
-        ledger, row = self._ledger, self._ledger.row(request_id, Ledger.SWAPPED)
-        if row not in self._swapped:
+        """Brings a request back, into pages of its own."""
+        row = self._ledger.row(request_id, Ledger.SWAPPED)
+        if row not in self._swap.saved:
             raise InvalidInputError(f"request {request_id!r} is not swapped out")
-        for group, (held, _) in zip(ledger.groups, self._swapped[row], strict=True):
-            group.require(int(held.sum()))
-        for group, (held, saved) in zip(ledger.groups, self._swapped.pop(row), strict=True):
-            pages = group.pool.take(int(held.sum()))
-            group.tables.write(group.tables.start[row] + held.nonzero()[0], pages)
-            self._storage.restore(group.index, pages, saved)
-        ledger.state[row] = Ledger.READY
+        self._swap.move_in(row)
+        self._prefixes.republish(row)
 
     def free(self, request_id: RequestId) -> None:
         row = self._ledger.row(request_id, Ledger.SWAPPED)
-        self._swapped.pop(row, None)
+        self._swap.saved.pop(row, None)
         self._prefixes.trails.pop(row, None)
         self._ledger.remove(as_request_id(request_id))
 
@@ -298,7 +238,8 @@ class KVCacheManager:
         self._ledger.closed = True
         self._ledger.rows.clear()
         self._ledger.touch(slice(None))
-        self._swapped.clear()
+        self._swap.saved.clear()
+        self._prefixes.trails.clear()
         self._storage.release()
 
     # Reuse
@@ -308,7 +249,8 @@ class KVCacheManager:
         request_id, tokens = self._ledger.check_new(request_id), as_ints(token_ids, "token_ids", high=_ANY_TOKEN)
         if not 0 < len(tokens) <= self.max_seq_len:
             raise InvalidInputError(f"token_ids has {len(tokens)} tokens, expected 1 to {self.max_seq_len}")
-        found = self._prefixes.match(tokens, namespace) if self.config.enable_block_reuse else None
+        root = namespace_digest(namespace)
+        found = self._prefixes.match(tokens, root) if self.config.enable_block_reuse else None
         row = self._ledger.bind(request_id, self._ledger.new_row())
         cached = self._prefixes.adopt(row, *found) if found else 0
         self._admitted_tokens += len(tokens)
@@ -318,7 +260,7 @@ class KVCacheManager:
     def match_prefix(self, token_ids: IntsLike, *, namespace: Any = None) -> int:
         """What `admit` would return."""
         self._ledger.check_open()
-        _, tables = self._prefixes.match(as_ints(token_ids, "token_ids", high=_ANY_TOKEN), namespace)
+        _, tables = self._prefixes.match(as_ints(token_ids, "token_ids", high=_ANY_TOKEN), namespace_digest(namespace))
         return len(tables[0]) * self.tokens_per_block
 
     def record_tokens(self, request_id: RequestId, token_ids: IntsLike) -> None:
@@ -338,9 +280,8 @@ class KVCacheManager:
 
     def _reserve(self, ids: list[RequestId], rows: Ints, tokens: Ints, slots: Ints) -> Reservation:
         if len(ids) and tokens.max() > self.max_seq_len:
-            raise InvalidInputError(
-                f"request {ids[tokens.argmax()]!r} would have {tokens.max()} tokens, past max_seq_len={self.max_seq_len}"
-            )
+            longest = f"request {ids[tokens.argmax()]!r} would have {tokens.max()} tokens"
+            raise InvalidInputError(f"{longest}, past max_seq_len={self.max_seq_len}")
         reservation = Reservation(self._ledger, ids, rows, slots)
         reservation.take()
         return reservation
@@ -371,30 +312,19 @@ class KVCacheManager:
 
     def _clone(self, row: int) -> int:
         copy = self._ledger.clone(row)
-        if row in self._prefixes.trails:
-            self._prefixes.trails[copy] = self._prefixes.trails[row].copy()
+        self._prefixes.inherit(copy, row)
         return copy
 
-    def _stores_tail(self, row: int) -> bool:
-        return not self._ledger.remote_tail[row]
-
-    def _check_rewind(self, row: int, count: int, name: str) -> int:
-        ledger = self._ledger
-        count = as_int(count, name, 0, max(ledger.tokens[row] - ledger.context_len[row], 0))
-        if 0 < count < ledger.tokens[row] and not ledger.has_history(row, ledger.tokens[row] - count):
-            raise InvalidInputError(
-                f"{name}={count} reaches pages that the window has released; raise KvCacheConfig.max_rewind_tokens"
-            )
-        return count
-
     def _reorder_tokens(self, request_ids: Sequence[Any], indirection: Ints) -> None:
-        flat = np.array(request_ids, object).ravel().tolist()
-        ids, rows = self._ledger.find(flat)
+        grid = np.array(as_id_list(request_ids), object)
+        ids, rows = self._ledger.find(grid.ravel())
         self._ledger.check_ready(ids, rows)
-        if indirection.ndim != 3 or not 0 < len(rows) == indirection.shape[0] * indirection.shape[1]:
+        shape = indirection.shape
+        if len(shape) != 3 or not len(rows) or grid.shape not in (shape[:2], (shape[0] * shape[1],)):
             raise InvalidInputError(
-                f"cache_indirection must be [requests, beams, tokens] for {len(rows)} beams, got {indirection.shape}"
+                f"cache_indirection must be [requests, beams, tokens] for request_ids of shape {list(grid.shape)}, "
+                f"got {list(shape)}"
             )
-        gather_beams(self._ledger, rows.reshape(indirection.shape[:2]), indirection)
-        for row in rows.tolist():
-            self._prefixes.cut(row, 0, close=True)
+        beams = rows.reshape(shape[:2])
+        gather_beams(self._ledger, beams, indirection)
+        self._prefixes.mix(beams)

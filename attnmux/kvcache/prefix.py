@@ -37,10 +37,10 @@ class PrefixIndex:
         self._ledger = ledger
         self.trails: dict[int, Trail] = {}  # by row
 
-    def match(self, token_ids: Ints, namespace: Any) -> tuple[Trail, list[Ints]]:
+    def match(self, token_ids: Ints, root: bytes) -> tuple[Trail, list[Ints]]:
         """The trail of a prompt, and each group's pages for its longest usable prefix short of the whole."""
         ledger = self._ledger
-        trail = Trail(bytearray(token_ids.tobytes()), [hashlib.sha256(_spell(namespace).encode()).digest()])
+        trail = Trail(bytearray(token_ids.tobytes()), [root])
         found = []
         for key in self._keys(trail, (len(trail) - 1) // ledger.page_size):
             pages = [group.pool.find(key) for group in ledger.groups]
@@ -53,7 +53,7 @@ class PrefixIndex:
         for group, table in zip(ledger.groups, tables, strict=True):
             if group.window:  # needs only the sinks and the last window of a prefix
                 missing = np.concatenate([[0], np.cumsum(table < 0)])
-                first = ledger.first_page_seen(group, counts * ledger.page_size)
+                first = ledger.first_page_kept(group, counts * ledger.page_size)
                 usable &= (missing == missing[first]) & (missing[np.minimum(counts, ledger.sink_pages)] == 0)
         count = int(counts[usable][-1])
         del trail.digests[count + 1 :]
@@ -64,7 +64,7 @@ class PrefixIndex:
         ledger = self._ledger
         cached = len(tables[0]) * ledger.page_size
         for group, pages in zip(ledger.groups, tables, strict=True):
-            if (first := ledger.first_page_seen(group, cached)) > ledger.sink_pages:
+            if (first := ledger.first_page_kept(group, cached)) > ledger.sink_pages:
                 pages[ledger.sink_pages : first] = RELEASED
                 group.released[row] = first
             ledger.share(group, row, pages)
@@ -87,6 +87,25 @@ class PrefixIndex:
                 if (page := int(group.tables.entries[group.tables.start[row] + index])) != RELEASED:
                     group.pool.publish(page, key)
 
+    def republish(self, row: int) -> None:
+        """Offers all of a row's pages again, since those that it published may have been evicted meanwhile."""
+        if (trail := self.trails.get(row)) is not None:
+            del trail.digests[1:]
+            self.publish(row)
+
+    def inherit(self, copy: int, row: int) -> None:
+        """Gives a clone the ids of the tokens that it has. It may not be fed those that its parent named ahead."""
+        if row in self.trails:
+            self.trails[copy] = self.trails[row].copy()
+            self.cut(copy, self._ledger.tokens[copy])
+
+    def mix(self, beams: Ints) -> None:
+        """After `[requests, beams]` rows have traded tokens: their ids are unknown, and any may hold reused ones."""
+        reused = self._ledger.reused[beams].max(1, keepdims=True)
+        for row in beams.ravel().tolist():
+            self.cut(row, 0, close=True)
+        self._ledger.reused[beams] = reused
+
     def cut(self, row: int, length: int, *, close: bool = False) -> Ints:
         """Forgets, and returns, the ids of a row from `length` on. Called before its tokens are dropped."""
         ledger = self._ledger
@@ -94,7 +113,7 @@ class PrefixIndex:
         if (trail := self.trails.get(row)) is None:
             return np.zeros(0, np.int64)
         # Ids ahead of the cache may or may not be fed after all. A wrong guess would serve wrong pages.
-        trail.open &= not close and len(trail) <= ledger.tokens[row]
+        trail.open &= not close and len(trail) <= int(ledger.tokens[row])
         dropped = np.frombuffer(trail.tokens[length * _TOKEN_BYTES :], np.int64)
         del trail.tokens[length * _TOKEN_BYTES :], trail.digests[length // ledger.page_size + 1 :]
         return dropped
@@ -106,6 +125,10 @@ class PrefixIndex:
             key = trail.digests[-1] + trail.tokens[index * width : (index + 1) * width]
             trail.digests.append(hashlib.sha256(key).digest())
             yield key
+
+
+def namespace_digest(namespace: Any) -> bytes:
+    return hashlib.sha256(_spell(namespace).encode()).digest()
 
 
 def _spell(namespace: Any) -> str:

@@ -50,7 +50,9 @@ class Reservation:
                 group.tables.make_room(rows, had + growth)
                 where = group.tables.start[rows] + had
                 group.tables.write(where if self._num_new == len(rows) else ranges(where, growth), pages[len(copied) :])
-            self._originals.append(self._replace(group, copied, index, pages[: len(copied)]) if len(copied) else _NONE)
+            self._originals.append(_NONE)
+            if len(copied):
+                self._replace(group, copied, index, pages[: len(copied)])
         ledger.slots[self.rows] = self._slots
         ledger.state[self.rows] = ledger.STEPPING
 
@@ -64,8 +66,8 @@ class Reservation:
     def rollback(self) -> None:
         ledger = self._ledger
         for group, (copied, index), pages, originals in zip(
-            ledger.groups, self._copies, self._taken, self._originals, strict=True
-        ):
+            ledger.groups, self._copies, self._taken, self._originals, strict=False
+        ):  # a `take` that failed has not reached every group
             group.tables.write(group.tables.start[self.rows[copied]] + index, originals)
             group.pool.release(pages)
         ledger.slots[self.rows] = self._old_slots
@@ -92,11 +94,14 @@ class Reservation:
             shared = np.sort(np.delete(shared, longest[stays]))
         return owners[shared], index[shared]
 
-    def _replace(self, group: LayerGroup, copied: Ints, index: Ints, pages: Ints) -> Ints:
+    def _replace(self, group: LayerGroup, copied: Ints, index: Ints, pages: Ints) -> None:
         size = self._ledger.page_size
         where = group.tables.start[self.rows[copied]] + index
-        originals: Ints = group.tables.entries[where]
-        filled = np.minimum(self._old_slots[copied] - index * size, size)
-        self._ledger.copy_slots(group.index, ranges(originals * size, filled), ranges(pages * size, filled))
+        self._originals[-1] = originals = group.tables.entries[where]
         group.tables.write(where, pages)
-        return originals
+        filled = np.minimum(self._old_slots[copied] - index * size, size)
+        try:
+            self._ledger.copy_slots(group.index, ranges(originals * size, filled), ranges(pages * size, filled))
+        except BaseException:  # such as a device that is out of memory
+            self.rollback()
+            raise

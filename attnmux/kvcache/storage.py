@@ -1,7 +1,7 @@
 """The tensors behind the pages."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from math import gcd
 from typing import NamedTuple, Self
 
@@ -86,6 +86,9 @@ class Storage:
 
     @classmethod
     def wrap(cls, k_buffers: Sequence[torch.Tensor | None], v_buffers: Sequence[torch.Tensor | None] | None) -> Self:
+        for name, buffers in (("k_buffers", k_buffers), ("v_buffers", [] if v_buffers is None else v_buffers)):
+            if not isinstance(buffers, Sized):
+                raise InvalidInputError(f"{name} must be a list with a tensor for each layer, got {buffers!r:.80}")
         if v_buffers is not None and len(v_buffers) != len(k_buffers):
             raise InvalidInputError(f"v_buffers has {len(v_buffers)} layers, expected {len(k_buffers)} like k_buffers")
         layers: list[LayerPool | None] = []
