@@ -6,7 +6,6 @@ import torch
 
 import attnmux
 from attnmux import CacheType, InvalidInputError, KvCacheConfig, KVCacheManager, OutOfPagesError
-from attnmux.testing import reference_attention
 from tests.helpers import BACKENDS, Bench, assert_close, make_cache, make_metadata
 
 
