@@ -7,16 +7,19 @@ from typing import Any, NoReturn
 import torch
 
 from attnmux.backends.arguments import Call
+from attnmux.device import allocate
 from attnmux.errors import UnsupportedError
 from attnmux.metadata.metadata import BY_HANDLE, AttentionMetadata
 
+_NO_BACKWARD = "attnmux is for inference: its attention has no backward pass"
 _LAYERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_handles = itertools.count(2)  # the compiler treats 0 and 1 specially
+_handles = itertools.count()
 
 
-def register(layer: Any) -> int:
-    _LAYERS[handle := next(_handles)] = layer
-    return handle
+def register(layer: Any) -> torch.Tensor:
+    """A number in a host tensor. The compiler would take an int for a constant, and compile each block anew."""
+    _LAYERS[number := next(_handles)] = layer
+    return allocate((), torch.int64, torch.device("cpu")).fill_(number)
 
 
 # The cache is not among the arguments. Declaring a write to the metadata's handle stands in for it: it keeps the calls
@@ -24,7 +27,7 @@ def register(layer: Any) -> int:
 @torch.library.custom_op("attnmux::attention", mutates_args=["metadata"], tags=[torch.Tag.cudagraph_unsafe])
 def attention(
     metadata: torch.Tensor,
-    layer: int,
+    layer: torch.Tensor,
     q: torch.Tensor,
     k: torch.Tensor | None,
     v: torch.Tensor | None,
@@ -46,12 +49,12 @@ def attention(
     masks = mask_data if masks_are_listed else next(iter(mask_data), None)
     tensors = sinks, relative_bias, latent_cache, q_pe, qkv_bias, out_scale
     call = Call(q, k, v, masks, *tensors, mask, window, input_type, return_lse)
-    result = _LAYERS[layer]._attend(BY_HANDLE[int(metadata)], call, None)
+    result = _LAYERS[int(layer)]._attend(BY_HANDLE[int(metadata)], call, None)
     return result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
 
 
 @attention.register_fake
-def _shapes(metadata: torch.Tensor, layer: int, q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _shapes(metadata: torch.Tensor, layer: Any, q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
     *_, out_scale, _, _, _, _, num_heads, value_size, return_lse = rest
     out = q.new_empty(q.shape[0], num_heads * value_size, dtype=q.dtype if out_scale is None else torch.float8_e4m3fn)
     return out, q.new_empty((q.shape[0], num_heads) if return_lse else (0,), dtype=torch.float32)
@@ -66,10 +69,32 @@ def traced(layer: Any, metadata: AttentionMetadata, call: Call, output: torch.Te
     tensors = call.q, call.k, call.v, masks, call.sinks, call.relative_bias, call.latent_cache, call.q_pe, call.qkv_bias
     mask, input_type = (getattr(option, "value", option) for option in (call.mask, call.input_type))
     options = mask, call.window, input_type, listed, layer.num_heads, layer.v_head_dim, call.return_lse
-    out, lse = attention(metadata._handle, layer._handle, *tensors, scale, *options)
+    with torch.no_grad():
+        out, lse = attention(metadata._handle, layer._handle, *tensors, scale, *options)
+    if torch.is_grad_enabled() and (tracked := [x for x in call.tensors() if x.requires_grad]):
+        out, lse = _inference_only(out, tracked), _inference_only(lse, tracked)
     if output is not None:
         out = output.copy_(out.view(output.shape))
     return (out, lse) if call.return_lse else out
+
+
+# The compiler traces a backward pass ahead of time, whether or not one comes. So the refusal is an op in it.
+@torch.library.custom_op("attnmux::refuse_backward", mutates_args=())
+def _refuse_backward(grad: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    raise UnsupportedError(_NO_BACKWARD)
+
+
+@torch.library.custom_op("attnmux::inference_only", mutates_args=())
+def _inference_only(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+    return result.clone()
+
+
+_refuse_backward.register_fake(lambda grad, like: torch.empty_like(like))
+_inference_only.register_fake(lambda result, inputs: torch.empty_like(result))
+_inference_only.register_autograd(
+    lambda ctx, grad: (None, [_refuse_backward(grad, x) for x in ctx.saved_tensors]),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1]),
+)
 
 
 class _NoBackward(torch.autograd.Function):
@@ -79,7 +104,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
-        raise UnsupportedError("attnmux is for inference: its attention has no backward pass")
+        raise UnsupportedError(_NO_BACKWARD)
 
 
 def without_backward(layer: Any, metadata: AttentionMetadata, call: Call, output: torch.Tensor | None) -> Any:
