@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ _ALIASES = {"FLASHINFER_STAR_ATTENTION": "STAR"}
 
 
 @cache
-def _entries() -> "dict[str, EntryPoint | type[AttentionBackend] | Exception]":
+def _entries() -> "dict[str, EntryPoint | type[AttentionBackend] | BaseException]":
     """Each is loaded when first asked for. One that fails to load is replaced by its error."""
     entries: dict[str, Any] = {name: EntryPoint(name, f"{_GROUP}.{path}", _GROUP) for name, path in _BUILT_IN.items()}
     for entry in entry_points(group=_GROUP):
@@ -57,9 +58,9 @@ def _load(name: str) -> "tuple[type[AttentionBackend] | None, list[str]]":
     try:
         if isinstance(entry, EntryPoint):
             entry = _entries()[name] = _check_class(entry.load())
-        if not isinstance(entry, Exception):
-            return entry, entry.missing()
-    except Exception as error:
+        if not isinstance(entry, BaseException):
+            return entry, list(entry.missing())
+    except (Exception, SystemExit) as error:
         entry = _entries()[name] = error
     return None, [f"it failed to load: {type(entry).__name__}: {entry}"]
 
@@ -100,8 +101,9 @@ def refusal(name: str, reasons: list[str], params: PlanParams) -> UnsupportedErr
     able = []
     for other in _entries():
         cls, missing = _load(other)
-        if cls is not None and other not in ("AUTO", "STAR") and not cls.unsupported(params):
-            able.append(other + " (not available here)" * bool(missing))
+        with suppress(Exception):  # a plug-in's fault must not replace this error
+            if cls is not None and other not in ("AUTO", "STAR") and not cls.unsupported(params):
+                able.append(other + " (not available here)" * bool(missing))
     return UnsupportedError(
         f"{name} cannot run this layer: {'; '.join(reasons)}. Backends that can: {', '.join(able) or 'none'}"
     )
