@@ -150,7 +150,8 @@ class Ledger:
     def locate(self, group: LayerGroup, row: int, tokens: Ints) -> Ints:
         """The slots in the pool of these tokens of a row."""
         index, offset = np.divmod(tokens, self.page_size)
-        return group.tables.entries[group.tables.start[row] + index].astype(np.int64) * self.page_size + offset
+        slots: Ints = group.tables.entries[group.tables.start[row] + index].astype(np.int64) * self.page_size + offset
+        return slots
 
     def truncate(self, row: int, slots: int) -> None:
         keep, have = ceil_div(slots, self.page_size), ceil_div(self.slots[row], self.page_size)

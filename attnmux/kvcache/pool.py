@@ -60,7 +60,8 @@ class PagePool:
 
     def is_shared(self, pages: Ints) -> Bools:
         """Whether someone else reads, or may come to read, these pages of a request."""
-        return (self.refs[pages] > 1) | self._keyed[pages]
+        shared: Bools = (self.refs[pages] > 1) | self._keyed[pages]
+        return shared
 
     def find(self, key: bytes) -> int:
         return self._page_of.get(key, -1)

@@ -13,7 +13,7 @@ from attnmux.kvcache.tables import RELEASED
 class _Saved(NamedTuple):
     """One request's pages in one layer group."""
 
-    index: Ints  # in the request's table, which has gaps where a window has released pages
+    held: Ints  # indices in the request's table, which has gaps where a window has released pages
     tensors: list[torch.Tensor]
 
 
@@ -36,7 +36,7 @@ class SwapSpace:
         ledger = self._ledger
         work = list(zip(ledger.groups, self.saved[row], strict=True))
         for group, saved in work:
-            group.require(len(saved.index))
+            group.require(len(saved.held))
         try:
             for group, (index, tensors) in work:
                 pages = group.pool.take(len(index))
