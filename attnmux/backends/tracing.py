@@ -109,4 +109,5 @@ class _NoBackward(torch.autograd.Function):
 
 def without_backward(layer: Any, metadata: AttentionMetadata, call: Call, output: torch.Tensor | None) -> Any:
     """Runs on tensors that require gradients. A backward pass then raises, rather than skip the attention."""
-    return _NoBackward.apply(lambda: layer._attend(metadata, call, output), *call.tensors())
+    apply: Any = _NoBackward.apply  # torch leaves it untyped
+    return apply(lambda: layer._attend(metadata, call, output), *call.tensors())

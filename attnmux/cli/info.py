@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    versions = [(name, version or "not installed") for name, version in report["versions"].items()]
+    versions = [(name, version or "none") for name, version in report["versions"].items()]
     devices = [
         (f"cuda:{index}", f"{gpu['name']}, compute capability {gpu['capability']}, {gpu['memory_gib']} GiB")
         for index, gpu in enumerate(report["gpus"])
