@@ -6,6 +6,7 @@ A token's key is a hash of its namespace and its whole prefix, so a page served 
 
 import os
 import zlib
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -82,9 +83,11 @@ class CacheMachine(RuleBasedStateMachine):
             tokens, page=page, layers=LAYERS, kv_heads=1, size=1, enable_block_reuse=reuse, **options
         )
         self.reuse, self.windows, self.sinks, self.max_rewind, self.page = reuse, windows, sinks, max_rewind, page
+        self.pools = [self.cache.get_buffers(i).numpy()[..., 0, 0] for i in range(LAYERS)]
         self.metadata = make_metadata(self.cache)
         self.layers = [attnmux.VanillaAttention(i, 1, 1) for i in range(LAYERS)]
         self.requests, self.count = {}, 0
+        self.abandoned = deque(maxlen=3)  # histories that requests have left, which the index may still hold
         self.published = set()  # the last keys of the pages that a committed step has filled
 
     def ready(self):
@@ -164,6 +167,8 @@ class CacheMachine(RuleBasedStateMachine):
         if fits := self.run_step(names, lens, keys):
             self.requests.update(after)
             self.published.update(keys)
+            if rng.random() < 0.5:
+                self.record_tokens(rng, 0)
         return fits
 
     @has_ready
@@ -183,7 +188,9 @@ class CacheMachine(RuleBasedStateMachine):
     @has_ready
     @rule(rng=seeds)
     def failed_step(self, rng):
-        names = [*self.pick(rng, 5), "new"]
+        self.fail([*self.pick(rng, 5), "new"], rng)
+
+    def fail(self, names, rng):
         lens, before = rng.integers(0, 5, len(names)).tolist(), self.snapshot()
         with pytest.raises(Failure if self.cache.can_step(names, lens) else attnmux.OutOfPagesError):  # noqa: SIM117
             with self.metadata.step(names, lens):
@@ -219,8 +226,11 @@ class CacheMachine(RuleBasedStateMachine):
     def fork(self, rng):
         (name,) = self.pick(rng)
         free = self.cache.get_num_free_blocks()
-        self.cache.fork(name, self.add(self.requests[name].fork()))
+        self.cache.fork(name, child := self.add(self.requests[name].fork()))
         assert self.cache.get_num_free_blocks() == free
+        if rng.random() < 0.5:  # two holders of one page, with unequal parts of it
+            self.take_back(child, min(1, len(self.requests[child].tokens)))
+            self.fail([name, child], rng)
 
     @has_ready
     @rule(rng=seeds)
@@ -246,12 +256,19 @@ class CacheMachine(RuleBasedStateMachine):
                 request = self.requests[each]
                 request.keys = [old[beam].keys[t] for t, beam in enumerate(row[:length])]
                 request.peak = max(beam.peak for beam in old)
+            self.advance(names, [self.page] * len(names), rng)
 
     @has_ready
     @rule(rng=seeds, most=st.sampled_from([2, 5, 100]))
     def rewind(self, rng, most):
-        request = self.requests[name := self.pick(rng)[0]]
-        count = int(rng.integers(min(most, len(request.tokens)) + 1))
+        (name,) = self.pick(rng)
+        count = int(rng.integers(min(most, len(self.requests[name].tokens)) + 1))
+        self.take_back(name, count)
+        if rng.random() < 0.5:
+            self.advance([name], [count + self.page], rng)
+
+    def take_back(self, name, count):
+        self.abandoned.append((request := self.requests[name]).copy())
         if self.attempt(lambda: self.cache.rewind(name, count), *self.refusals(request, count)) and count:
             request.truncate(len(request.tokens) - count)
 
@@ -268,6 +285,7 @@ class CacheMachine(RuleBasedStateMachine):
         if not self.run_step([name], [count], tree.keys[start:], attention_mask="custom", attention_mask_data=mask):
             return
         self.requests[name] = tree
+        self.abandoned.append(tree)
         if tree.admitted and rng.random() < 0.7:
             self.cache.record_tokens(name, ids := tree.tokens[tree.named :])
             tree.named += len(ids)
@@ -313,20 +331,37 @@ class CacheMachine(RuleBasedStateMachine):
     def contents_are_the_models(self):
         self.cache.check_integrity()
         assert self.cache.stats().num_requests == len(self.requests)
-        assert all(self.cache.num_tokens(name) == len(request.keys) for name, request in self.requests.items())
-        tables, free = self.snapshot()
-        for layer, window in enumerate(self.windows):
-            pool = self.cache.get_buffers(layer).numpy()[..., 0, 0]
-            assert len({page for pages in tables[layer] for page in pages} - {-1}) + free[layer] == len(pool)
-            for name, pages in zip(self.ready(), tables[layer], strict=True):
-                keys = np.array(self.requests[name].keys) + layer
-                assert len(pages) == -(-len(keys) // self.page)
-                t = np.arange(len(keys))
-                page = np.array(pages, int)[t // self.page]
-                held = page >= 0
-                assert held[(t < self.sinks) | (t > len(keys) - (window or 10**6))].all()
-                assert pool[page, 0, t % self.page][held].tolist() == keys[held].tolist()
-                assert pool[page, 1, t % self.page][held].tolist() == (-keys[held]).tolist()
+        for name, request in self.requests.items():
+            assert self.cache.num_tokens(name) == len(request.keys)
+            if not request.swapped:
+                self.check_holds(name, request.keys)
+        for layer, (tables, free) in enumerate(zip(*self.snapshot(), strict=True)):
+            held = {page for pages in tables for page in pages} - {-1}
+            assert len(held) + free == len(self.pools[layer])
+
+    @invariant()
+    def every_hit_is_right(self):
+        """Admits what requests hold or have left, and the two spliced."""
+        known = [*self.abandoned, *self.requests.values()] * self.reuse
+        prompts = {(each.namespace, *each.tokens) for each in known}
+        for old in list(self.abandoned)[-1:]:
+            prompts |= {(old.namespace, *old.tokens, *each.tokens[len(old.tokens) :]) for each in known}
+        for namespace, *tokens in sorted(prompts, key=repr):
+            probe = Request(namespace)
+            probe.append(tokens[: self.cache.admit("probe", [*tokens, 0], namespace=namespace)])
+            self.check_holds("probe", probe.keys)
+            self.cache.free("probe")
+
+    def check_holds(self, name, keys):
+        t = np.arange(len(keys))
+        for layer, (window, pool) in enumerate(zip(self.windows, self.pools, strict=True)):
+            (pages,) = self.cache.get_batch_cache_indices([name], layer)
+            assert len(pages) == -(-len(keys) // self.page)
+            page = np.array(pages, int)[t // self.page]
+            held = page >= 0
+            assert held[(t < self.sinks) | (t > len(keys) - (window or 10**6))].all()
+            expected = (np.array(keys) + layer)[:, None] * [1, -1]
+            assert pool[page, :, t % self.page][held].tolist() == expected[held].tolist()
 
     def teardown(self):
         if hasattr(self, "requests"):
@@ -337,7 +372,7 @@ class CacheMachine(RuleBasedStateMachine):
 
 TestCache = CacheMachine.TestCase
 TestCache.settings = settings(
-    max_examples=int(os.environ.get("ATTNMUX_MODEL_RUNS", 60)),
+    max_examples=int(os.environ.get("ATTNMUX_MODEL_RUNS", 50)),
     stateful_step_count=50,
     derandomize=True,
     deadline=None,
