@@ -16,7 +16,8 @@ from attnmux.errors import (
     UnsupportedError,
 )
 from attnmux.kvcache.config import CacheType, KvCacheConfig
-from attnmux.kvcache.manager import CacheStats, KVCacheManager
+from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.stats import CacheStats
 from attnmux.mapping import Mapping, star_partition
 from attnmux.metadata.config import (
     AttentionInputType,

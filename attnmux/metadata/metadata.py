@@ -330,6 +330,7 @@ class AttentionMetadata:
 
     def _load_padding(self) -> None:
         if (manager := self.kv_cache_manager) is not None:
+            manager._ledger.check_open()
             rows = Rows([], [] if manager.cache_type == CacheType.CROSS else None, 0, None)
             self._place(rows, rows.q_lens, None, rows.q_lens)
             self._load(rows, ManagedTables(manager, [], rows.q_lens[:0], rows.count), None)

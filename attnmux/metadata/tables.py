@@ -80,8 +80,9 @@ class GivenTables:
         self._on_device: torch.Tensor | None = None
         size, count = manager.tokens_per_block, rows.num_real
         needed = ceil_div(rows.slots[:count], size)
-        if not isinstance(given, Sequence | np.ndarray | torch.Tensor) or not count <= len(given) <= rows.count:
-            got = f"{len(given)} rows" if hasattr(given, "__len__") else repr(given)
+        sized = isinstance(given, Sequence) or (isinstance(given, np.ndarray | torch.Tensor) and given.ndim)
+        if not sized or not count <= len(given) <= rows.count:
+            got = f"{len(given)} rows" if sized else f"{given!r:.80}"
             raise InvalidInputError(f"block_ids_per_seq must have {count} rows like seq_lens, got {got}")
         starts = np.zeros(rows.count, np.int64)
         if isinstance(given, torch.Tensor) and not given.is_cpu:
@@ -127,7 +128,7 @@ def _join(given: Any, needed: Ints, rows: Rows, page_size: int) -> Ints:
         _check_enough(np.full(count, given.shape[1]), rows, page_size, f"widen {name}")
         table = as_array(given[:count, : needed.max(initial=0)], name)
         return np.asarray(table[np.arange(table.shape[1]) < needed[:, None]])
-    if not all(hasattr(pages, "__len__") for pages in given):
+    if not all(isinstance(pages, Sequence) or getattr(pages, "ndim", 0) for pages in given):
         raise InvalidInputError(f"{name} must have a list of pages for each row, got {given!r:.80}")
     _check_enough(np.array([len(pages) for pages in given[:count]], np.int64), rows, page_size, f"add to {name}")
     parts = [as_ints(pages[:n], f"a page id in {name}", n) for pages, n in zip(given, needed.tolist(), strict=False)]

@@ -25,10 +25,8 @@ def attend(
     bias: tl.tensor,
     q_token: tl.tensor,
     q_head: tl.tensor,
-    k_page: tl.tensor,
     k_token: tl.tensor,
     k_head: tl.tensor,
-    v_page: tl.tensor,
     v_token: tl.tensor,
     v_head: tl.tensor,
     scale: tl.tensor,
@@ -40,7 +38,7 @@ def attend(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    PAGE: tl.constexpr,
+    POOL: tl.constexpr,  # the page size, `LayerPool.steps`, and their unit; None for the step's own keys
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -76,13 +74,26 @@ def attend(
         tl.full([QUERIES], -float("inf"), tl.float32),
         tl.zeros([QUERIES], tl.float32),
     )
-    source = (k, v, pages, k_base, k_skip, kv_head, k_page, k_token, k_head, v_page, v_token, v_head)
+    if k.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
+        # FP8 converts to float16 several times faster. Dividing by a power of two brings any query into its range.
+        exponent = tl.max(tl.abs(queries.to(tl.float32)), 1).to(tl.int32, bitcast=True) & 0x7F800000
+        magnitude = tl.maximum(exponent.to(tl.float32, bitcast=True), 1e-30)[:, None]
+        queries, scale = (queries.to(tl.float32) / magnitude).to(tl.float16), scale * magnitude
+    source = (
+        k + _aligned(kv_head * k_head, ALIGN),
+        v + _aligned(kv_head * v_head, ALIGN),
+        pages,
+        k_base,
+        k_skip,
+        k_token,
+        v_token,
+    )
     rows = (queries, position, head, scale, window, bias, reach, custom, mask_start + query * mask_width)
     if QUERIES > 16 and not WINDOW and custom is None:  # most tiles of a prefill need no mask
         low = tl.maximum(tl.minimum(high, first + 1) if CAUSAL else high, 0) // KEYS * KEYS
-        state = _scan(state, source, rows, 0, low, SIZE, ALIGN, PAGE, KEYS, False, False, False, CAP, BIAS)
+        state = _scan(state, source, rows, 0, low, SIZE, ALIGN, POOL, KEYS, False, False, False, CAP, BIAS)
     weighted, peak, total = _scan(
-        state, source, rows, low, high, SIZE, ALIGN, PAGE, KEYS, True, CAUSAL, WINDOW, CAP, BIAS
+        state, source, rows, low, high, SIZE, ALIGN, POOL, KEYS, True, CAUSAL, WINDOW, CAP, BIAS
     )
 
     total = tl.where(total == 0, 1.0, total)  # a query that sees nothing gives 0 and -inf
@@ -102,7 +113,7 @@ def _scan(
     high: tl.tensor,
     SIZE: tl.constexpr,
     ALIGN: tl.constexpr,
-    PAGE: tl.constexpr,
+    POOL: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -112,19 +123,20 @@ def _scan(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The online softmax over keys `[low, high)`, in base 2."""
     weighted, peak, total = state
-    k, v, _, k_base, k_skip, kv_head, k_page, k_token, k_head, v_page, v_token, v_head = source
+    k, v, _, k_base, k_skip, k_token, v_token = source
     queries, position, head, scale, window, _, reach, _, mask_rows = rows
     d = tl.arange(0, queries.shape[1])
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
         present = key < high if MASKED else tl.full([KEYS], True, tl.int1)
-        if PAGE:
-            page = tl.load(source[2] + k_base + (k_skip + key) // PAGE, present, 0).to(tl.int64)
-            slot = ((k_skip + key) % PAGE).to(tl.int64)
-        else:
-            page, slot = 0, (k_base + key).to(tl.int64)
-        k_rows = tl.multiple_of(page * k_page + slot * k_token + kv_head * k_head, ALIGN)
-        v_rows = tl.multiple_of(page * v_page + slot * v_token + kv_head * v_head, ALIGN)
+        if POOL is None:
+            k_rows = tl.multiple_of((k_base + key).to(tl.int64) * k_token, ALIGN)
+            v_rows = tl.multiple_of((k_base + key).to(tl.int64) * v_token, ALIGN)
+        else:  # unsigned and constant as far as possible, or addresses would take a third of the instructions
+            slot = (k_skip + key).to(tl.uint32)
+            page = tl.load(source[2] + k_base + slot // POOL[0], present, 0).to(tl.uint32)
+            k_rows = (page * POOL[1] + slot % POOL[0] * POOL[2]).to(tl.int64) * POOL[3]
+            v_rows = k_rows
         loads = present[:, None] & (d < SIZE)[None, :]
         keys = tl.load(k + k_rows[:, None] + d[None, :], loads, 0.0).to(queries.dtype)
         values = tl.load(v + v_rows[:, None] + d[None, :], loads, 0.0).to(queries.dtype)
@@ -153,6 +165,12 @@ def _scan(
         weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
         peak, total = higher, total * fade + tl.sum(weights, 1)
     return weighted, peak, total
+
+
+@triton.jit
+def _aligned(offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """Tells the compiler what the host has checked, so that it loads 16 bytes at once."""
+    return offset // ALIGN * ALIGN
 
 
 @triton.jit

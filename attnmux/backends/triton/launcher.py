@@ -12,6 +12,7 @@ from attnmux.backends.routing.segments import Group
 from attnmux.backends.triton.kernel import attend
 from attnmux.backends.triton.routes import tiles
 from attnmux.device import Uploader
+from attnmux.kvcache.storage import token_stride
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.ops.kernels.launch import overlap
@@ -57,7 +58,6 @@ class TritonKernel(Kernel):
             "SIZE": params.head_dim,
             "WIDTH": max(next_power_of_2(params.head_dim), 16),
             "ALIGN": gcd(params.head_dim, 16 // params.kv_dtype.itemsize) if self.device.type == "cuda" else 1,
-            "PAGE": params.page_size if self._paged else 0,
             "QUERIES": shape.queries,
             "KEYS": shape.keys,
             "CAUSAL": group.causal,
@@ -72,14 +72,22 @@ class TritonKernel(Kernel):
     def run(self, q: torch.Tensor, inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> None:
         if self._paged:
             k, v, k_scale, v_scale = inputs.k_pool, inputs.v_pool, inputs.k_scale, inputs.v_scale
-            strides = k.stride()[:3] + v.stride()[:3]
+            pages, pool = self._lists.pages, (self.params.page_size, *self.params.pool_steps, token_stride(k))
         else:
             k, v, k_scale, v_scale = inputs.k, inputs.v, 1.0, 1.0
-            strides = (0, *k.stride()[:2], 0, *v.stride()[:2])
+            pages, pool = None, None
         reach = inputs.bias.shape[1] // 2 if self.params.bias == "relative" and inputs.bias is not None else 0
-        pages = self._lists.pages if self._paged else None
         attend[self._grid](
             *(q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias),
-            *(*q.stride()[:2], *strides, self.params.scale * k_scale, v_scale, self._window, reach),
+            *(
+                *q.stride()[:2],
+                *k.stride()[-3:-1],
+                *v.stride()[-3:-1],
+                self.params.scale * k_scale,
+                v_scale,
+                self._window,
+                reach,
+            ),
+            POOL=pool,
             **self._constants,
         )
