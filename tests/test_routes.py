@@ -16,6 +16,7 @@ from attnmux.backends.triton import routes as triton_routes
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import PageTable
 from attnmux.testing import random_scenario, run_scenario
+from tests.helpers import Bench, make_metadata
 
 CARD = costs.Card()
 
@@ -177,3 +178,24 @@ def test_every_route_gives_the_oracles_result_in_torch(backend, whimsical_costs)
 @pytest.mark.parametrize("backend", ["FLASHINFER", "AUTO"])
 def test_every_route_gives_the_oracles_result_on_the_gpu(backend, first, whimsical_costs):
     assert conforming(backend, range(first, first + 20), "cuda", whimsical_costs) > 5
+
+
+@pytest.mark.parametrize("change", ["lengths", "pages"])
+def test_a_steady_step_routes_again_when_its_rows_have_changed(change, whimsical_costs):
+    bench, ids = Bench("VANILLA", page=4), [0, 1]
+    bench.layer = RoutedLikeTriton(0, bench.heads, bench.size, bench.kv_heads)
+    bench.step([0], [40])
+    bench.cache.fork(0, 1)
+    bench.history[1] = bench.history[0]
+    for _ in range(3):
+        bench.step(ids, [1, 1])
+    assert "shared prefixes" in bench.metadata.explain()
+    steady, bench.metadata = bench.metadata, make_metadata(bench.cache)
+    if change == "lengths":
+        bench.step(ids, [1, 2])
+    else:
+        bench.cache.rewind(1, 30)
+        bench.history[1] = tuple(x[:-30] for x in bench.history[1])
+        bench.step(ids, [0, 30])
+    bench.metadata = steady
+    bench.step(ids, [1, 1])

@@ -50,7 +50,7 @@ class LayerSpec:
         self.layer_idx = as_int(layer_idx, "layer_idx")
         self.num_heads, self.head_dim = as_int(num_heads, "num_heads", 1, 4096), as_int(head_dim, "head_dim", 1, 4096)
         self.quant_config, self.pos_embd_params, self.mla_params = quant_config, pos_embd_params, mla_params
-        self.rope = pos_embd_params and pos_embd_params.rope
+        self.rope = pos_embd_params.rope if pos_embd_params else None
         self.latent = self._latent_phase()
         default_kv_heads = 1 if self.latent == "generation" else self.num_heads
         self.num_kv_heads = default_kv_heads if num_kv_heads is None else as_int(num_kv_heads, "num_kv_heads", 1)

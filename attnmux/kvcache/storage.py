@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from attnmux.arrays import Ints
-from attnmux.device import StreamOrder, allocate, upload
+from attnmux.arrays import Ints, next_power_of_2
+from attnmux.device import StreamOrder, Uploader, allocate, upload
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.tables import PageTables
 
@@ -54,6 +54,7 @@ class Storage:
         self.device, self.dtype, self.page_size = stacks[0][0].device, stacks[0][0].dtype, stacks[0][0].shape[2]
         self.streams = StreamOrder(self.device)
         self._tables: dict[int, torch.Tensor] = {}
+        self._upload_changes = Uploader(self.device)
 
     @classmethod
     def allocate(
@@ -150,8 +151,10 @@ class Storage:
                 self._tables[group] = upload(tables.entries.copy(), self.device)
         elif changes:
             where = changes[0] if len(changes) == 1 else np.concatenate(changes)
-            index, pages = upload(np.array([where, tables.entries[where]], np.int32), self.device).unbind()
-            self._tables[group].index_put_((index,), pages)
+            # Padded with repeats, so that most steps reuse the uploader's layout.
+            where = where.take(np.arange(next_power_of_2(max(len(where), 64))), mode="clip").astype(np.int64)
+            index, pages = self._upload_changes(where.view(np.int32), tables.entries[where])
+            self._tables[group].scatter_(0, index.view(torch.int64), pages)
         return self._tables[group]
 
     def release(self) -> None:
@@ -173,6 +176,8 @@ def _check_buffer(tensor: object, name: str, earlier: list[torch.Tensor]) -> tor
         raise InvalidInputError(
             f"{name} has strides {tensor.stride()}; its heads must be dense, distinct and, on a GPU, 16-byte aligned"
         )
+    if len(token_view(tensor)) > 2**31:
+        raise InvalidInputError(f"{name} has strides {tensor.stride()}, which spread its tokens past 32-bit indices")
     return tensor.detach()
 
 
