@@ -41,7 +41,6 @@ SECTIONS = {
         "StreamingLLM": WINDOW | {"sink_tokens": 4},
         "Soft cap": {"soft_cap": 50.0},
         "ALiBi": ALIBI,
-        "ALiBi, `tp_size` above 1": ALIBI | {"tp_size": 2},
         "ALiBi, soft cap": ALIBI | {"soft_cap": 50.0},
         "ALiBi, two-sided window": ALIBI | WINDOW | {"mask": "full"},
         "T5's relative bias": {"bias": "relative"},

@@ -127,23 +127,19 @@ def test_the_wrappers_take_our_calls_and_load_the_modules_that_we_name(library, 
     assert {"plan", "paged_run", "ragged_run"} == {call.function for call in library.calls}
 
 
-def test_run_reads_the_page_lists_that_we_point_at(library, monkeypatch):
-    given, point = [], library.private.point_at_pages
-    monkeypatch.setattr(library.private, "point_at_pages", lambda *args: (given.append(args[1:]), point(*args)))
+def test_a_kept_schedule_runs_on_the_new_page_lists(library):
     layer, metadata = build()
     metadata.kv_cache_manager.add_dummy_requests([0, 1], [15, 40])
     for _ in range(2):  # the second step crosses into a new page, and keeps the first one's schedule
         step(layer, metadata, [0, 1], [1, 1])
     assert [call.function for call in library.calls] == ["plan", "paged_run", "paged_run"]
     arguments = bound(library.calls[-1])
-    for name, tensor in zip(("paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len"), given[-1], strict=True):
-        assert arguments[name][1] is tensor
     assert arguments["paged_kv_indptr"][1].tolist() == [0, 2, 5]
     assert arguments["paged_kv_last_page_len"][1].tolist() == [1, 10]
 
 
 @pytest.mark.parametrize(("cached", "function"), [(0, "ragged_run"), (30, "paged_run")])
-def test_run_reads_the_mask_that_we_point_at(library, cached, function):
+def test_run_reads_the_mask_that_we_pack(library, cached, function):
     layer, metadata = build()
     metadata.kv_cache_manager.extend(0, cached)
     mask = torch.ones(10, cached + 10, dtype=torch.bool)
@@ -153,6 +149,35 @@ def test_run_reads_the_mask_that_we_point_at(library, cached, function):
     assert arguments["maybe_custom_mask"][1] is library.wrappers.pack_masks.return_value
     assert arguments["maybe_mask_indptr"][1].tolist() == [0, -(-mask.numel() // 8)]
     assert arguments["mask_mode_code"][1] == library.root.utils.MaskMode.CUSTOM.value
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_our_run_gives_the_kernel_what_the_wrappers_own_would(library, monkeypatch, name):
+    ours, compared = library.private.run, set()
+
+    def both(wrapper, qkv, page_lists, out, lse, mask, slopes, scale, overlap):
+        q, *kv = qkv
+        scales = {"k_scale": scale / wrapper._sm_scale} if page_lists else {}
+        wrapper.run(
+            q, *([tuple(kv)] if page_lists else kv), out=out, lse=lse, return_lse=True, enable_pdl=overlap, **scales
+        )
+        ours(wrapper, qkv, page_lists, out, lse, mask, slopes, scale, overlap)
+        theirs, got = ({name: value for name, (_, value) in bound(call).items()} for call in library.calls[-2:])
+        if slopes is None:
+            theirs = {name: None if name == "maybe_alibi_slopes" else value for name, value in theirs.items()}
+        for each in (theirs, got):  # the rest is scratch
+            each["float_workspace_buffer"], each["int_workspace_buffer"] = (
+                each[f"{kind}_workspace_buffer"].data_ptr() for kind in ("float", "int")
+            )
+        torch.testing.assert_close(got, theirs, rtol=0, atol=0, equal_nan=True)
+        compared.add(library.calls[-1].function)
+
+    monkeypatch.setattr(library.private, "run", both)
+    options, keywords = CALLS[name]
+    layer, metadata = build(**options)
+    for ids, lens in [([0], [2048]), ([0], [2048]), ([1], [20]), ([0, 1], [1, 1])]:
+        step(layer, metadata, ids, lens, **keywords)
+    assert compared == {"paged_run", "ragged_run"}
 
 
 def test_mla_contexts_load_the_module_that_we_name(library):

@@ -40,7 +40,7 @@ def refuses(backend, layer, scenario, device):
             or layer.cache_dtype(scenario.dtype) == torch.int8
             or position == "relative"
             or layer.batch_invariant
-            or (position == "alibi" and (layer.soft_cap or scenario.tp_size > 1 or two_sided))
+            or (position == "alibi" and (layer.soft_cap or two_sided))
         )
     if backend == "TRITON":
         return layer.mla or layer.head_dim > 256

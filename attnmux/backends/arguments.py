@@ -12,6 +12,7 @@ from attnmux.backends.layer import LayerSpec
 from attnmux.device import is_capturing
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.storage import is_aligned
+from attnmux.mapping import Mapping
 from attnmux.metadata.step import Step
 from attnmux.ops.bias import alibi_slopes, relative_buckets
 
@@ -123,11 +124,11 @@ def custom_mask(data: Any, plan: Plan, step: Step) -> torch.Tensor:
     return data.contiguous()  # type: ignore[no-any-return]
 
 
-def position_bias(layer: LayerSpec, table: Any, plan: Plan, tp_rank: int, device: torch.device) -> torch.Tensor:
+def position_bias(layer: LayerSpec, table: Any, plan: Plan, mapping: Mapping, device: torch.device) -> torch.Tensor:
     """See `Inputs.bias`."""
     params, positions = plan.params, layer.pos_embd_params
     if params.bias == "alibi" and table is None:
-        return alibi_slopes(layer.num_heads, params.tp_size, tp_rank, device)
+        return alibi_slopes(layer.num_heads, mapping.tp_size, mapping.tp_rank, device)
     if params.bias != "relative" or positions is None:
         raise InvalidInputError("relative_attention_bias needs a layer with pos_embd_params of type relative")
     table = as_floats(table, "relative_attention_bias", (layer.num_heads, None), device)

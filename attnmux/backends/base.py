@@ -202,7 +202,7 @@ class AttentionBackend(LayerSpec):
         if call.mask_data is not None or plan.params.mask == "custom":
             mask = arguments.custom_mask(call.mask_data, plan, step)
         if call.relative_bias is not None or plan.params.bias:
-            bias = arguments.position_bias(self, call.relative_bias, plan, metadata.mapping.tp_rank, device)
+            bias = arguments.position_bias(self, call.relative_bias, plan, metadata.mapping, device)
         if call.sinks is not None:
             arguments.as_floats(call.sinks, "attention_sinks", (self.num_heads,), device)
         if call.out_scale is not None:
@@ -250,7 +250,7 @@ class AttentionBackend(LayerSpec):
     def _new_binding(self, metadata: AttentionMetadata, step: Step, call: Call) -> _Binding:
         manager = None if step.tables is None else metadata.kv_cache_manager
         params, pool = self._call_params(call.q, step.rows.cross, manager, call.mask, call.window, call.input_type)
-        params = self._choose(replace(params, tp_size=metadata.mapping.tp_size, graph=metadata.is_cuda_graph), metadata)
+        params = self._choose(replace(params, graph=metadata.is_cuda_graph), metadata)
         if params not in metadata._plans and is_capturing(step.device):
             raise InvalidInputError("cannot plan during CUDA graph capture: run each layer once before capturing")
         plans: dict[Hashable, Any] = metadata._plans

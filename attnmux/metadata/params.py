@@ -38,7 +38,6 @@ class PlanParams:
     layer_group: int | None = 0  # None: there is no cache
     page_size: int = 16
     pool_steps: tuple[int, int] = (16, 1)  # see `LayerPool.steps`
-    tp_size: int = 1
     graph: bool = False
     batch_invariant: bool = False
 

@@ -40,8 +40,6 @@ class FlashInferAttention(AttentionBackend):
             and params.head_dim not in _HEAD_SIZES,
             f"its MLA takes key and value sizes 192/128 and 576/512, got {sizes}": params.latent
             and sizes != ((192, 128) if params.latent == "context" else (576, 512)),
-            "its ALiBi takes the slopes from one rank's heads, which is wrong for tp_size above 1": alibi
-            and params.tp_size > 1,
             "its ALiBi scales the logits twice with a soft cap": alibi and params.soft_cap,
             "its ALiBi has no two-sided window": alibi and params.window and params.mask == "full",
             "its windows end at the query, which Star's anchor and other ranks' keys don't": params.star

@@ -6,24 +6,40 @@ from typing import Any
 import torch
 from flashinfer.jit.attention import modules
 from flashinfer.mla._batch_mla._backends._fa_common import get_batch_mla_module
+from flashinfer.utils import MaskMode, TensorLayout
 
 from attnmux.metadata.params import PlanParams
 
 logger = logging.getLogger(__name__)
+_CUSTOM_MASK, _NHD, _NO_ROPE = MaskMode.CUSTOM.value, TensorLayout.NHD.value, (1.0, 1e4)
 _announced: set[tuple[Any, ...]] = set()
 
 
-def point_at_pages(wrapper: Any, indptr: torch.Tensor, pages: torch.Tensor, last_page_len: torch.Tensor) -> None:
-    """Gives a planned fa2 wrapper new page lists. Its schedule depends only on the queries and the pieces per row."""
-    wrapper._paged_kv_indptr_buf = indptr
-    wrapper._paged_kv_indices_buf = pages
-    wrapper._paged_kv_last_page_len_buf = last_page_len
+def run(
+    wrapper: Any,
+    qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+    page_lists: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    mask: tuple[torch.Tensor, torch.Tensor] | None,
+    slopes: torch.Tensor | None,
+    scale: float,
+    overlap: bool,
+) -> None:
+    """What a planned prefill wrapper's `run` ends in, without the checks that take most of its time.
 
-
-def point_at_mask(wrapper: Any, packed: torch.Tensor, byte_starts: torch.Tensor) -> None:
-    """`plan` packs a boolean mask with a device sync, and gets a packed mask's offsets wrong."""
-    wrapper._custom_mask_buf = packed
-    wrapper._mask_indptr_buf = byte_starts
+    It also takes what the wrapper would only accept from `plan`, or not at all: new page lists (offsets, pages, last
+    pages' lengths) for an fa2 schedule that still holds, a packed mask with its byte offsets, and ALiBi's slopes.
+    """
+    module, mode = wrapper._cached_module, _CUSTOM_MASK if mask else int(wrapper._causal)
+    plan = wrapper._float_workspace_buffer, wrapper._int_workspace_buffer, wrapper._plan_info
+    first = *plan, *qkv, wrapper._qo_indptr_buf
+    rest = out, lse, mode, _NHD, wrapper._window_left, overlap, *(mask or (None, None)), slopes, None, None, None
+    scalars = wrapper._logits_soft_cap or 0.0, scale
+    if page_lists is None:
+        module.ragged_run(*first, wrapper._kv_indptr_buf, *rest, *scalars, *_NO_ROPE, 0)
+    else:
+        module.paged_run(*first, *page_lists, *rest, *scalars, None, None, None, *_NO_ROPE, 0, 0)
 
 
 def latent_module(kernel: str, params: PlanParams) -> Any:

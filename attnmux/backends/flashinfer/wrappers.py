@@ -107,12 +107,20 @@ class _WrapperKernel(Kernel):
             (self._offsets,) = self._upload_offsets(segments.offset.repeat(segments.q_len))
 
     def _run(
-        self, tensors: tuple[Any, ...], inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None, **scales: float
+        self,
+        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        page_lists: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+        inputs: Inputs,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
     ) -> None:
-        if inputs.mask is not None:
-            packed = pack_masks(inputs.mask, self._mask_plan, self._mask_window)
-            private.point_at_mask(self._wrapper, packed, self._mask_plan[0])
-        self._wrapper.run(*tensors, out=out, lse=lse, return_lse=lse is not None, enable_pdl=self._overlap, **scales)
+        mask = None
+        if inputs.mask is not None:  # `plan` would pack it with a device sync, and gets a packed one's offsets wrong
+            mask = pack_masks(inputs.mask, self._mask_plan, self._mask_window), self._mask_plan[0]
+        scale = self.params.scale * (inputs.k_scale if page_lists else 1.0)
+        private.run(self._wrapper, qkv, page_lists, out, lse, mask, inputs.bias, scale, self._overlap)
+        if page_lists and inputs.v_scale != 1:
+            out.mul_(inputs.v_scale)
         if inputs.bias is not None and lse is not None:
             # FlashInfer counts ALiBi's distance from a segment's first query and key, not from their positions.
             lse.addcmul_(self._offsets[:, None], inputs.bias, value=-1 / math.log(2))
@@ -142,6 +150,7 @@ class PagedKernel(_WrapperKernel):
         pieces = np.maximum(ceil_div(segments.k_len, group.split), 1) if group.split else None
         counts = segments.q_len.tobytes(), None if pieces is None else pieces.tobytes()
         schedule = group.causal, group.window, group.split, size, *counts
+        # fa2's schedule depends only on the queries and the pieces per row.
         if schedule != self._schedule or self._name == "fa3":
             self._schedule = None
             options = self._options(group, step, np.ones_like(pages) if pieces is None else pieces, size)
@@ -154,14 +163,14 @@ class PagedKernel(_WrapperKernel):
                 **options,
             )
             self._schedule = schedule
-        private.point_at_pages(self._wrapper, on_device[0], self._lists.pages, on_device[1])
+        self._page_lists = on_device[0], self._lists.pages, on_device[1]
         self._plan_extras(group, step)
 
     def run(self, q: torch.Tensor, inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> None:
         pools = inputs.k_pool, inputs.v_pool
         if self._by_token:
             pools = token_view(inputs.k_pool), token_view(inputs.v_pool)
-        self._run((_within_reach(q), pools), inputs, out, lse, k_scale=inputs.k_scale, v_scale=inputs.v_scale)
+        self._run((_within_reach(q), *pools), self._page_lists, inputs, out, lse)
 
 
 class RaggedKernel(_WrapperKernel):
@@ -190,4 +199,4 @@ class RaggedKernel(_WrapperKernel):
             k, v = self._keys.read(inputs, q.dtype)
         else:
             k, v = _within_reach(inputs.k[self._run_of_keys]), _within_reach(inputs.v[self._run_of_keys])
-        self._run((_within_reach(q), k, v), inputs, out, lse)
+        self._run((_within_reach(q), k, v), None, inputs, out, lse)
