@@ -3,11 +3,13 @@
 import itertools
 import random
 from dataclasses import fields, replace
+from importlib import import_module
 
 import pytest
 import torch
 
 from attnmux import PositionalEmbeddingParams
+from attnmux.ops import gather, merge, write
 from attnmux.testing import Fill, Layer, Row, Scenario, Step
 from attnmux.testing.catalog import ALIBI, FP8, INT8, deepseek, rotary
 from attnmux.testing.variants import needs_rare_kernel
@@ -113,6 +115,14 @@ def test_pairs_that_would_need_another_flashinfer_kernel(names):
 def test_options_on_tritons_smallest_case(name):
     """The interpreter rounds FP8 wrongly, so those two options are checked on a GPU alone."""
     conforms("TRITON", with_options(INTERPRETED, [name]), "cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, every other test runs these kernels")
+@pytest.mark.parametrize("names", [("neox", "qkv_bias"), ("gptj", "int8"), ("streaming", "strided")], ids="+".join)
+def test_the_kernels_that_write_merge_and_gather_in_the_interpreter(monkeypatch, names):
+    for module in (gather, merge, write):
+        monkeypatch.setattr(module, "triton_twin", lambda name, *_: import_module(f"attnmux.ops.kernels.{name}"))
+    conforms("VANILLA", with_options(INTERPRETED, names), "cpu")
 
 
 LATENT = replace(BASE, layers=(deepseek(16),), events=(Fill(1, 39), Step((Row(0, 30, "context"), Row(1, 3))), DECODE))

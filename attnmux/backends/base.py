@@ -219,7 +219,7 @@ class AttentionBackend(LayerSpec):
         v_pool = v if pool is None else k_pool[..., : self.v_head_dim] if pool.v is None else pool.v
         inputs = Inputs(k, v, k_pool, v_pool, self.k_scale, self.v_scale, mask, bias, None)
         in_place = out is not None
-        out = q.new_empty(shape) if out is None else out
+        out = q.new_empty(*shape) if out is None else out
         lse = plan.run(queries, sink_queries, inputs, out, bool(call.return_lse or exchange or call.sinks is not None))
 
         if exchange:

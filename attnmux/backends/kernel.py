@@ -67,7 +67,7 @@ class PageLists:
     def fill(self, segments: Segments, step: Step, by_token: bool, bounds: Ints, *more: Ints) -> list[torch.Tensor]:
         """Fills `pages`. Returns `bounds` on the device, and `more`, which travel with them."""
         params, total, group = self._params, int(bounds[-1]), self._params.layer_group or 0
-        if total > len(self.pages) or not len(self.pages):
+        if max(total, 1) > self.pages.shape[0]:
             self._grow(total, segments.size, step, by_token)
         firsts = segments.k_start if by_token else segments.k_start // params.page_size
         starts, *on_device = self._upload(step.page_table(group).starts[segments.row], firsts, bounds, *more)

@@ -32,7 +32,7 @@ class LayerPool(NamedTuple):
 
 
 def token_stride(pool: torch.Tensor) -> int:
-    return gcd(pool.stride(0), pool.stride(1))
+    return gcd(*pool.stride()[:2])
 
 
 def token_view(pool: torch.Tensor) -> torch.Tensor:

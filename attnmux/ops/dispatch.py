@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -23,8 +24,10 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 @cache
-def use_triton(device: torch.device, dtype: torch.dtype | None = None) -> bool:
-    return has_triton() and capability(device) >= ((8, 9) if dtype == torch.float8_e4m3fn else (8, 0))
+def triton_twin(module: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    """That module of `ops.kernels`, or None if the device cannot run it on this dtype."""
+    usable = has_triton() and capability(device) >= ((8, 9) if dtype == torch.float8_e4m3fn else (8, 0))
+    return importlib.import_module(f"attnmux.ops.kernels.{module}") if usable else None
 
 
 def gpu_capability() -> tuple[int, int]:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from attnmux.kvcache.storage import as_integers
-from attnmux.ops.dispatch import use_triton
+from attnmux.ops.dispatch import triton_twin
 
 
 def list_pages(
@@ -21,10 +21,9 @@ def list_pages(
 
     With `steps = (size, a, b)`, item `t`, counted from `firsts[s]`, becomes `table[t // size] * a + t % size * b`.
     """
-    if use_triton(out.device):
-        from attnmux.ops.kernels import gather as kernel
-
-        return kernel.list_pages(out, entries, starts, firsts, bounds, total, steps)
+    if kernel := triton_twin("gather", out.device):
+        kernel.list_pages(out, entries, starts, firsts, bounds, total, steps)
+        return
     size, page_step, token_step = steps
     owner = torch.arange(len(starts), device=out.device).repeat_interleave(bounds.diff(), output_size=total)
     items = torch.arange(total, device=out.device) + (firsts - bounds[:-1])[owner]
@@ -45,10 +44,9 @@ def gather_keys(
     A value that is not finite becomes zero and makes its key NaN. It then spoils the queries that see it and no
     others, even in a kernel that multiplies the values of a whole tile by zero weights.
     """
-    if use_triton(k.device, k.dtype):
-        from attnmux.ops.kernels import gather as kernel
-
-        return kernel.gather_keys(k, v, index, scales, dtype)
+    if kernel := triton_twin("gather", k.device, k.dtype):
+        keys, values = kernel.gather_keys(k, v, index, scales, dtype)
+        return keys, values
     keys, values = take(k, index, scales[0], dtype), take(v, index, scales[1], dtype)
     bad = ~values.isfinite().all(-1, keepdim=True)
     return keys.masked_fill_(bad, math.nan), values.masked_fill_(bad, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from attnmux.errors import InvalidInputError
-from attnmux.ops.dispatch import use_triton
+from attnmux.ops.dispatch import triton_twin
 
 
 def merge_states(
@@ -58,10 +58,9 @@ class MergeSpec(NamedTuple):
 def merge_into(
     out: torch.Tensor, lse: torch.Tensor, parts: torch.Tensor, part_lse: torch.Tensor, spec: MergeSpec, log2: bool
 ) -> None:
-    if use_triton(out.device):
-        from attnmux.ops.kernels import merge as kernel
-
-        return kernel.merge_into(out, lse, parts, part_lse, spec, log2)
+    if kernel := triton_twin("merge", out.device):
+        kernel.merge_into(out, lse, parts, part_lse, spec, log2)
+        return
     targets, order, unit = spec.targets.long(), spec.order.long(), math.log(2) if log2 else 1.0
     owner = torch.arange(len(targets), device=out.device).repeat_interleave(spec.bounds.diff(), output_size=len(order))
     old = torch.where(spec.has_state[:, None] > 0, lse[targets] * unit, -math.inf)

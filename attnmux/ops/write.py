@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from attnmux.kvcache.storage import as_integers
-from attnmux.ops.dispatch import use_triton
+from attnmux.ops.dispatch import triton_twin
 from attnmux.ops.rope import Rotation, rotate
 
 _LIMITS = {torch.float8_e4m3fn: (-448.0, 448.0), torch.int8: (-128.0, 127.0)}
@@ -32,12 +32,11 @@ def write(
 ) -> None:
     """Queries and keys are rotated. A token whose slot is negative is not stored."""
     first = q or k or v
-    if first is None or not len(first.source):
+    if first is None or not first.source.shape[0]:
         return
-    if use_triton(first.source.device, k.pool.dtype if k and k.pool is not None else None):
-        from attnmux.ops.kernels import write as kernel
-
-        return kernel.write(q, k, v, rotation, slots)
+    if kernel := triton_twin("write", first.source.device, k.pool.dtype if k and k.pool is not None else None):
+        kernel.write(q, k, v, rotation, slots)
+        return
     for part, turn in ((q, rotation), (k, rotation), (v, None)):
         if part is not None:
             _write_part(part, turn, slots)

@@ -127,8 +127,8 @@ class _WrapperKernel(Kernel):
 
 
 def _within_reach(tensor: torch.Tensor) -> torch.Tensor:
-    token, head, _ = tensor.stride()
-    return tensor if max(token * tensor.shape[0], head * tensor.shape[1]) <= _MAX_ELEMENTS else tensor.contiguous()
+    (token, head, _), (tokens, heads, _) = tensor.stride(), tensor.shape
+    return tensor if max(token * tokens, head * heads) <= _MAX_ELEMENTS else tensor.contiguous()
 
 
 class PagedKernel(_WrapperKernel):

@@ -15,7 +15,9 @@ from attnmux.device import Uploader
 from attnmux.kvcache.storage import token_stride
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.kernels.launch import overlap
+from attnmux.ops.kernels.launch import Launcher
+
+_launch = Launcher(attend)
 
 
 class TritonKernel(Kernel):
@@ -51,43 +53,21 @@ class TritonKernel(Kernel):
             _, self._work = self._lists.fill(segments, step, False, bounds, rows)
         else:
             (self._work,) = self._upload(rows)
-        self._grid, self._window = (work.shape[1] * params.num_kv_heads,), group.window or 0
-        self._constants = {
-            "KV_HEADS": params.num_kv_heads,
-            "GROUP": params.group_size,
-            "SIZE": params.head_dim,
-            "WIDTH": max(next_power_of_2(params.head_dim), 16),
-            "ALIGN": gcd(params.head_dim, 16 // params.kv_dtype.itemsize) if self.device.type == "cuda" else 1,
-            "QUERIES": shape.queries,
-            "KEYS": shape.keys,
-            "CAUSAL": group.causal,
-            "WINDOW": bool(group.window),
-            "CAP": params.soft_cap,
-            "BIAS": params.bias,
-            "num_warps": shape.warps,
-            "num_stages": shape.stages,
-            **overlap(self.device),
-        }
+        self._grid, self._window = (work.shape[1] * params.num_kv_heads, 1, 1), group.window or 0
+        align = gcd(params.head_dim, 16 // params.kv_dtype.itemsize) if self.device.type == "cuda" else 1
+        width = max(next_power_of_2(params.head_dim), 16)
+        heads = params.num_kv_heads, params.group_size, params.head_dim, width, align
+        masks = group.causal, bool(group.window), params.soft_cap, params.bias
+        self._tiles, self._constants = shape, (*heads, shape.queries, shape.keys, *masks)
 
     def run(self, q: torch.Tensor, inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> None:
+        params = self.params
         if self._paged:
-            k, v, k_scale, v_scale = inputs.k_pool, inputs.v_pool, inputs.k_scale, inputs.v_scale
-            pages, pool = self._lists.pages, (self.params.page_size, *self.params.pool_steps, token_stride(k))
+            k, v, scales = inputs.k_pool, inputs.v_pool, (params.scale * inputs.k_scale, inputs.v_scale)
+            pages, pool = self._lists.pages, (params.page_size, *params.pool_steps, token_stride(k))
         else:
-            k, v, k_scale, v_scale = inputs.k, inputs.v, 1.0, 1.0
-            pages, pool = None, None
-        reach = inputs.bias.shape[1] // 2 if self.params.bias == "relative" and inputs.bias is not None else 0
-        attend[self._grid](
-            *(q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias),
-            *(
-                *q.stride()[:2],
-                *k.stride()[-3:-1],
-                *v.stride()[-3:-1],
-                self.params.scale * k_scale,
-                v_scale,
-                self._window,
-                reach,
-            ),
-            POOL=pool,
-            **self._constants,
-        )
+            k, v, scales, pages, pool = inputs.k, inputs.v, (params.scale, 1.0), None, None
+        reach = inputs.bias.shape[1] // 2 if params.bias == "relative" and inputs.bias is not None else 0
+        tensors = q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias
+        integers = *q.stride()[:2], *k.stride()[-3:-1], *v.stride()[-3:-1], self._window, reach
+        _launch(self.device, self._grid, tensors, integers, scales, (pool, *self._constants), *self._tiles[2:])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from attnmux.arrays import next_power_of_2
+from attnmux.ops.kernels.launch import Launcher
 
 _TILE = 1024
 
@@ -18,8 +19,9 @@ def list_pages(
     total: int,
     steps: tuple[int, int, int],
 ) -> None:
-    count = len(starts)
-    _list_pages[count, min(total // (count * _TILE) + 1, 1024)](out, entries, starts, firsts, bounds, *steps, _TILE)
+    count = starts.shape[0]
+    grid = count, min(total // (count * _TILE) + 1, 1024), 1
+    _launch_list(out.device, grid, (out, entries, starts, firsts, bounds), (), (), (*steps, _TILE))
 
 
 @triton.jit
@@ -41,6 +43,9 @@ def _list_pages(
         i = block + tl.arange(0, TILE)
         pages = tl.load(table + (first + i) // SIZE, i < count)
         tl.store(out + begin + i, pages * PAGE_STEP + (first + i) % SIZE * TOKEN_STEP, i < count)
+
+
+_launch_list = Launcher(_list_pages)
 
 
 def gather_keys(

@@ -1,6 +1,9 @@
 """What all our Triton kernels share."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
 
 import torch
 import triton
@@ -9,11 +12,50 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnmux.ops.dispatch import capability
 
+_REMEMBERED = 1024  # strides may follow the lengths
 
-@cache
-def overlap(device: torch.device) -> dict[str, bool]:
-    """Launch options that let a kernel start, on Hopper and later, while the one before it finishes."""
-    return {"OVERLAP": True, "launch_pdl": True} if capability(device) >= (9, 0) else {"OVERLAP": False}
+
+class Launcher:
+    """Launches a kernel whose parameters are tensors, integers, floats, constants and perhaps `OVERLAP`, in that order.
+
+    Triton's search for the compiled variant takes longer than the launch, so the answer is remembered.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._compiled: dict[tuple[Any, ...], tuple[Any, tuple[bool, ...]]] = {}
+
+    def __call__(
+        self,
+        device: torch.device,
+        grid: tuple[int, int, int],
+        tensors: Sequence[torch.Tensor | None],
+        integers: tuple[int, ...],
+        floats: Sequence[float],
+        constants: tuple[Any, ...],
+        warps: int = 4,
+        stages: int = 3,
+    ) -> None:
+        index = device.index
+        if index is not None and index != torch._C._cuda_getDevice():
+            with torch.cuda.device(index):  # Triton launches on the current device
+                return self(device, grid, tensors, integers, floats, constants, warps, stages)
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key = index, integers, constants, warps, stages, *[None if each is None else each.dtype for each in tensors]
+        aligned = not reduce(or_, pointers) % 16  # Triton compiles for each pointer's alignment
+        if aligned and (known := self._compiled.get(key)):
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            known[0][grid](*pointers, *integers, *floats, *constants, *known[1], stream=stream)
+            return None
+        # On Hopper and later, a kernel can start while the one before it finishes.
+        overlap = (capability(device) >= (9, 0),) * ("OVERLAP" in self._kernel.arg_names)
+        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": any(overlap)}
+        compiled = self._kernel[grid](*tensors, *integers, *map(float, floats), *constants, *overlap, **options)
+        if aligned and compiled is not None:  # the interpreter compiles nothing
+            if len(self._compiled) == _REMEMBERED:
+                self._compiled.clear()
+            self._compiled[key] = compiled, overlap
+        return None
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attnmux.arrays import next_power_of_2
-from attnmux.ops.kernels.launch import overlap, wait_for_inputs
+from attnmux.ops.kernels.launch import Launcher, wait_for_inputs
 from attnmux.ops.merge import MergeSpec
 
 _TILE = 2048
@@ -19,9 +19,16 @@ def merge_into(
     _, heads, size = out.shape
     padded = next_power_of_2(size)
     height = min(next_power_of_2(heads), max(_TILE // (padded * spec.width), 1))
-    grid = len(spec.targets), -(-heads // height)
+    grid = spec.targets.shape[0], -(-heads // height), 1
     unit = 1.0 if log2 else 1 / math.log(2)
-    _merge[grid](out, lse, parts, part_lse, *spec, heads, size, height, padded, unit, **overlap(out.device))
+    _launch(
+        out.device,
+        grid,
+        (out, lse, parts, part_lse, *spec[:4]),
+        (),
+        (),
+        (spec.width, heads, size, height, padded, unit),
+    )
 
 
 @triton.jit
@@ -71,3 +78,6 @@ def _merge(
     total = tl.where(total == 0, 1.0, total)
     tl.store(out + target[:, None] * SIZE + d[None, :], merged / total[:, None], valid)
     tl.store(lse + target, (peak + tl.log2(total)) / TO_LOG2, head < HEADS)
+
+
+_launch = Launcher(_merge)

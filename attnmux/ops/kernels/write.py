@@ -8,81 +8,107 @@ import triton
 import triton.language as tl
 
 from attnmux.arrays import next_power_of_2
-from attnmux.ops.kernels.launch import overlap, wait_for_inputs
+from attnmux.ops.kernels.launch import Launcher, wait_for_inputs
 from attnmux.ops.rope import Rotation
 from attnmux.ops.write import Part
 
 _TILE = 1024  # values of each part that a program moves
+_ABSENT: Any = None, None, None, None, 1.0
 
 
 def write(
     q: Part | None, k: Part | None, v: Part | None, rotation: Rotation | None, slots: torch.Tensor | None
 ) -> None:
-    parts: list[Any] = []
-    shapes: list[Any] = []
-    blocks = 0
+    """The pools of keys and values have the same strides."""
+    strides: tuple[int, ...] = ()
+    shapes, blocks = [], 0
     for part in (q, k, v):
-        if part is None:
-            parts.append(None)
-            shapes.append(None)
-            continue
-        source, bias, out, pool, scale = part
-        tokens, heads, size = source.shape
-        shape, count = _tile(heads, size, 0 if pool is None else pool.shape[1])
-        blocks = max(blocks, count)
-        parts.append(
-            (source, *source.stride()[:2], bias, out, pool, None if pool is None else pool.stride()[:3], scale)
-        )
+        shape, steps = None, (0, 0)
+        if part is not None:
+            source = part.source
+            tokens, heads, size = source.shape
+            (shape, count), steps = _tile(heads, size), source.stride()[:2]
+            blocks = max(blocks, count)
         shapes.append(shape)
+        strides += steps
+    q, k, v = q or _ABSENT, k or _ABSENT, v or _ABSENT
+    page_size, pool_strides = (0, (0, 0, 0)) if k[3] is None else (k[3].shape[1], k[3].stride()[:3])
     table, style = None, None
     if rotation is not None:
         table, style = rotation.table, (rotation.table.shape[1], rotation.neox, rotation.at_end)
-    _write[tokens, blocks](*parts, table, slots, *shapes, style, **overlap(source.device))
+    tensors, constants = (*q[:3], *k[:4], *v[:4], table, slots), (*shapes, page_size, style)
+    _launch(source.device, (tokens, blocks, 1), tensors, strides + pool_strides, (k[4], v[4]), constants)
 
 
 @cache
-def _tile(heads: int, size: int, page_size: int) -> tuple[tuple[int, ...], int]:
+def _tile(heads: int, size: int) -> tuple[tuple[int, ...], int]:
     width = next_power_of_2(size)
     height = min(next_power_of_2(heads), max(_TILE // width, 1))
-    return (heads, size, height, width, page_size), -(-heads // height)
+    return (heads, size, height, width), -(-heads // height)
 
 
 @triton.jit
 def _write(
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
+    q: tl.tensor,
+    q_bias: tl.tensor,
+    q_out: tl.tensor,
+    k: tl.tensor,
+    k_bias: tl.tensor,
+    k_out: tl.tensor,
+    k_pool: tl.tensor,
+    v: tl.tensor,
+    v_bias: tl.tensor,
+    v_out: tl.tensor,
+    v_pool: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
-    Q: tl.constexpr,
+    q_token: tl.tensor,
+    q_head: tl.tensor,
+    k_token: tl.tensor,
+    k_head: tl.tensor,
+    v_token: tl.tensor,
+    v_head: tl.tensor,
+    pool_page: tl.tensor,
+    pool_token: tl.tensor,
+    pool_head: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    Q: tl.constexpr,  # the heads and their size, and a tile's height and width; None to leave the part out
     K: tl.constexpr,
     V: tl.constexpr,
+    PAGE: tl.constexpr,
     ROTATION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     wait_for_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    slot = -1
-    if slots is not None:
+    where = -1
+    if slots is not None and PAGE > 0:
         slot = tl.load(slots + token)
+        where = tl.where(slot < 0, -1, slot // PAGE) * pool_page + tl.maximum(slot, 0) % PAGE * pool_token
     # All the loads come before the first store, so that they are in flight together.
     if Q is not None:
-        new_q = _read(q, token, table, ROTATION, Q[0], Q[1], Q[2], Q[3])
+        new_q = _read(q + token * q_token, q_head, q_bias, token, table, ROTATION, Q[0], Q[1], Q[2], Q[3])
     if K is not None:
-        new_k = _read(k, token, table, ROTATION, K[0], K[1], K[2], K[3])
+        new_k = _read(k + token * k_token, k_head, k_bias, token, table, ROTATION, K[0], K[1], K[2], K[3])
     if V is not None:
-        new_v = _read(v, token, table, None, V[0], V[1], V[2], V[3])
+        new_v = _read(v + token * v_token, v_head, v_bias, token, table, None, V[0], V[1], V[2], V[3])
     if Q is not None:
-        _store(q, new_q, token, slot, Q[0], Q[1], Q[4])
+        _store(new_q, q_out, None, token, where, pool_head, 1.0, Q[0], Q[1])
     if K is not None:
-        _store(k, new_k, token, slot, K[0], K[1], K[4])
+        _store(new_k, k_out, k_pool, token, where, pool_head, k_scale, K[0], K[1])
     if V is not None:
-        _store(v, new_v, token, slot, V[0], V[1], V[4])
+        _store(new_v, v_out, v_pool, token, where, pool_head, v_scale, V[0], V[1])
+
+
+_launch = Launcher(_write)
 
 
 @triton.jit
 def _read(
-    part: tl.tuple,
+    source: tl.tensor,
+    head_stride: tl.tensor,
+    bias: tl.tensor,
     token: tl.tensor,
     table: tl.tensor,
     ROTATION: tl.constexpr,
@@ -94,10 +120,10 @@ def _read(
     head = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     d = tl.arange(0, WIDTH)[None, :]
     valid = (head < HEADS) & (d < SIZE)
-    row = part[0] + token * part[1] + head.to(tl.int64) * part[2]
+    row = source + head.to(tl.int64) * head_stride
     x = tl.load(row + d, valid).to(tl.float32)
-    if part[3] is not None:
-        x += tl.load(part[3] + head * SIZE + d, valid).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + head * SIZE + d, valid).to(tl.float32)
     if ROTATION is not None:
         DIM: tl.constexpr = ROTATION[0]
         r = d - (SIZE - DIM if ROTATION[2] else 0)
@@ -109,8 +135,8 @@ def _read(
             leads = r % 2 == 0
             pair, partner = r // 2, tl.where(leads, d + 1, d - 1)
         other = tl.load(row + partner, valid & turns).to(tl.float32)
-        if part[3] is not None:
-            other += tl.load(part[3] + head * SIZE + partner, valid & turns).to(tl.float32)
+        if bias is not None:
+            other += tl.load(bias + head * SIZE + partner, valid & turns).to(tl.float32)
         cos, sin = tl.load(table + token * DIM + pair, turns), tl.load(table + token * DIM + DIM // 2 + pair, turns)
         x = tl.where(turns, x * cos + other * tl.where(leads, -sin, sin), x)
     return x
@@ -118,24 +144,26 @@ def _read(
 
 @triton.jit
 def _store(
-    part: tl.tuple,
     x: tl.tensor,
+    out: tl.tensor,
+    pool: tl.tensor,
     token: tl.tensor,
-    slot: tl.tensor,
+    where: tl.tensor,  # the token's offset in the pool; negative to skip it
+    head_stride: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
 ) -> None:
     head = tl.program_id(1) * x.shape[0] + tl.arange(0, x.shape[0])[:, None]
     d = tl.arange(0, x.shape[1])[None, :]
     valid = (head < HEADS) & (d < SIZE)
-    if part[4] is not None:
-        tl.store(part[4] + (token * HEADS + head) * SIZE + d, x, valid)
-    if part[5] is not None:
-        if part[5].dtype.element_ty == tl.int8:
-            x = tl.clamp(tl.div_rn(x, part[7]), -128.0, 127.0)
+    if out is not None:
+        tl.store(out + (token * HEADS + head) * SIZE + d, x, valid)
+    if pool is not None:
+        if pool.dtype.element_ty == tl.int8:
+            x = tl.clamp(tl.div_rn(x, scale), -128.0, 127.0)
             x = (x + 12582912.0) - 12582912.0  # adding 1.5 * 2**23 rounds to the nearest even integer
-        elif part[5].dtype.element_ty == tl.float8e4nv:
-            x = tl.clamp(tl.div_rn(x, part[7]), -448.0, 448.0, tl.PropagateNan.ALL)
-        where = slot // PAGE * part[6][0] + slot % PAGE * part[6][1] + head.to(tl.int64) * part[6][2]
-        tl.store(part[5] + where + d, x.to(part[5].dtype.element_ty), valid & (slot >= 0))
+        elif pool.dtype.element_ty == tl.float8e4nv:
+            x = tl.clamp(tl.div_rn(x, scale), -448.0, 448.0, tl.PropagateNan.ALL)
+        target = pool + where + head.to(tl.int64) * head_stride + d
+        tl.store(target, x.to(pool.dtype.element_ty), valid & (where >= 0))
