@@ -1,5 +1,6 @@
 """Timing on the GPU and on the host, and saving the results."""
 
+import gc
 import json
 import statistics
 import time
@@ -15,12 +16,14 @@ def capture(run: Callable[[], object]) -> torch.cuda.CUDAGraph:
     run()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
+    gc.disable()  # collecting an old graph or a stock wrapper would invalidate the capture
     with torch.cuda.stream(stream):
         graph.capture_begin()
         try:
             run()
         finally:
             graph.capture_end()
+            gc.enable()
     return graph
 
 

@@ -1,9 +1,11 @@
 """The contracts of the metadata, the registry and the layers as objects."""
 
 import copy
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -273,3 +275,15 @@ print(peak - before, relative_error(out[rows], reference_attention(q[rows], k, v
 def test_vanillas_long_prefill_builds_no_score_matrix():
     grown, error = run_python(LONG_PREFILL)
     assert int(grown) < 2e9 and float(error) < 1e-5
+
+
+def test_dropped_metadata_frees_its_plans_without_the_collector():
+    bench = Bench("VANILLA")
+    bench.step([0], [5])
+    plan = weakref.ref(next(iter(bench.metadata._plans.values())))
+    gc.disable()
+    try:
+        bench.metadata = None
+        assert plan() is None
+    finally:
+        gc.enable()

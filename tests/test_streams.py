@@ -1,5 +1,6 @@
 """The host runs ahead of the GPU, on any stream, and never waits for it."""
 
+import gc
 from contextlib import contextmanager
 
 import pytest
@@ -126,3 +127,17 @@ def test_cacheless_metadata_follows_its_tensors():
     metadata.prepare()
     qkv = torch.randn(8, 384)
     assert_close(layer(qkv.cuda(), None, None, metadata).cpu(), layer(qkv, None, None, metadata))
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_old_metadata_may_be_collected_during_a_capture(backend):
+    bench, graph, x = Bench(backend), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    for lens in [300], [20], [1]:
+        bench.step([0], lens)
+    gc.collect()
+    with torch.cuda.graph(graph):
+        bench.metadata = None
+        gc.collect()
+        x += 1
+    graph.replay()
+    assert x.item() == 1

@@ -244,7 +244,7 @@ class AttentionBackend(LayerSpec):
         binding.plan.ensure(step)
         for table in binding.tables:
             table.ensure(step)
-        step.plans_run.add(binding.plan)
+        step.run_with[id(binding.plan)] = binding.plan.params
         return binding
 
     def _new_binding(self, metadata: AttentionMetadata, step: Step, call: Call) -> _Binding:

@@ -9,7 +9,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.reservation import Reservation
 from attnmux.mapping import Mapping
-from attnmux.metadata.plans import Planned
+from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 
 
@@ -29,9 +29,9 @@ def context_lens(manager: KVCacheManager, held: Ints | None, rows: Rows, given: 
 
 
 def commit(
-    manager: KVCacheManager, reservation: Reservation, rows: Rows, plans: Iterable[Planned], mapping: Mapping
+    manager: KVCacheManager, reservation: Reservation, rows: Rows, layers: Iterable[PlanParams], mapping: Mapping
 ) -> None:
-    reusable = manager.config.enable_block_reuse and not rows.shard and _reusable(manager, rows, plans, mapping)
+    reusable = manager.config.enable_block_reuse and not rows.shard and _reusable(manager, rows, layers, mapping)
     manager._commit(reservation, rows.totals[: rows.num_real], reusable)
     if shard := rows.shard:
         ledger, held, count = manager._ledger, reservation.rows, rows.num_real
@@ -43,9 +43,9 @@ def commit(
                 ledger.release(group, held[i], 0, anchor_pages[i])
 
 
-def _reusable(manager: KVCacheManager, rows: Rows, plans: Iterable[Planned], mapping: Mapping) -> Bools | bool:
+def _reusable(manager: KVCacheManager, rows: Rows, layers: Iterable[PlanParams], mapping: Mapping) -> Bools | bool:
     """Which rows were written under the rule that the cache's prefixes assume: its mapping's Star, or dense."""
-    rules = {(plan.params.mask, plan.params.star) for plan in plans if plan.params} or {("causal", mapping.cp_config)}
+    rules = {(params.mask, params.star) for params in layers} or {("causal", mapping.cp_config)}
     assumed = manager.mapping.cp_config if manager.mapping else None
     if rules != {("causal", assumed)}:
         return False

@@ -189,7 +189,8 @@ class AttentionMetadata:
         self.__dict__.update(_step=None, _stepping=False, _problem="its step has ended; enter step() again")
         if reservation is not None and manager is not None and not manager._ledger.closed:
             # A graph's replay runs no Python, so it has run whatever is planned.
-            commit(manager, reservation, rows, self._latest().plans_run or self._plans.values(), self.mapping)
+            planned = (plan.params for plan in self._plans.values() if plan.params)
+            commit(manager, reservation, rows, self._latest().run_with.values() or planned, self.mapping)
 
     def create_cuda_graph_metadata(self, max_batch_size: int, max_draft_tokens: int = 0) -> Self:
         """Metadata for steps of up to so many rows of `1 + max_draft_tokens` tokens, prepared with padding only."""

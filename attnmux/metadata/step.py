@@ -11,6 +11,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_POSITION
 from attnmux.metadata.config import AttentionInputType
+from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import GivenTables, ManagedTables, PageTable
 
@@ -49,7 +50,7 @@ class Step:
         self.rows, self.tables, self.resources, self.device = rows, tables, resources, resources.device
         self.position_ids = ids = _check_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
         self.kind = rows.cross, tables is not None
-        self.plans_run: set[Any] = set()
+        self.run_with: dict[int, PlanParams] = {}  # by identity, as hashing one is slow
         self.continues: Rows | None = None  # the rows of the last step, if this one is its steady next
         resources.streams.enter()
         positions = rows.positions()

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from flashinfer import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
 from flashinfer.jit.attention import modules
 from flashinfer.mla._batch_mla._backends._fa_common import get_batch_mla_module
 from flashinfer.utils import MaskMode, TensorLayout
@@ -13,6 +14,27 @@ from attnmux.metadata.params import PlanParams
 logger = logging.getLogger(__name__)
 _CUSTOM_MASK, _NHD, _NO_ROPE = MaskMode.CUSTOM.value, TensorLayout.NHD.value, (1.0, 1e4)
 _announced: set[tuple[Any, ...]] = set()
+_kept: list[Any] = []
+
+
+class _Collectable:
+    """A wrapper's destructor waits for its uploads, which would ruin any graph capture that collects the garbage."""
+
+    _pin_memory_int_workspace_buffers: Any
+
+    def __del__(self) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            _kept.append(self._pin_memory_int_workspace_buffers)
+        else:
+            super().__del__()  # type: ignore[misc]
+
+
+class PagedWrapper(_Collectable, BatchPrefillWithPagedKVCacheWrapper):  # type: ignore[misc]
+    pass
+
+
+class RaggedWrapper(_Collectable, BatchPrefillWithRaggedKVCacheWrapper):  # type: ignore[misc]
+    pass
 
 
 def run(

@@ -20,6 +20,18 @@ from attnmux.metadata.step import Step
 SCRATCH_BYTES = 2**28  # of keys and values gathered for one launch, unless its own new keys are more
 _MLA_TILES = 8192  # its planner has room for 16,384 work items
 
+# Fitted to timings on an H100. fa2's are by its tile and whether the cache is FP8.
+_FA2 = {
+    (16, False): Engine(16, True, 2, 11.5, 7.5, 2.7, 0.25, 2.3, 64),
+    (64, False): Engine(64, True, 2, 20.0, 15.0, 2.5, 0.3, 2.3),
+    (128, False): Engine(128, True, 2, 40.0, 24.0, 2.0, 0.3, 2.3),
+    (16, True): Engine(16, True, 2, 20.5, 10.2, 4.5, 0.3, 2.3, 64),
+    (64, True): Engine(64, True, 2, 28.0, 19.0, 2.5, 0.3, 2.3),
+    (128, True): Engine(128, True, 2, 45.0, 29.0, 2.5, 0.3, 2.3),
+}
+_FA3_RAGGED = Engine(128, False, 1, 11.3, 0.0, 2.2, 1.0, min_split=1024)
+_FA3_PAGED = Engine(128, False, 1, 14.2, 0.0, 3.2, 0.7, min_split=1024)
+
 Rival = Callable[[Group, PlanParams, Card], tuple[float, Group] | None]
 
 
@@ -210,13 +222,13 @@ class Router(NamedTuple):
 def fa2_engine(packed_queries: int, params: PlanParams) -> Engine:
     """fa2 sizes its tile by a launch's mean number of (query, head) pairs."""
     tile = 16 if packed_queries <= 16 else 64 if packed_queries <= 64 or params.v_head_dim >= 256 else 128
-    efficiency = {16: 0.25, 64: 0.33, 128: 0.39}[tile] * (0.75 if params.quantized else 1)
-    return Engine(tile, True, efficiency, resident=2, stream=22e3 if params.quantized else 37e3, setup=2.0)
+    return _FA2[tile, params.quantized]
 
 
 def fa3_engine(params: PlanParams, paged: bool) -> Engine:
-    efficiency = (0.75 if paged else 0.86) * (0.7 if params.v_head_dim == 64 else 1)
-    return Engine(192 if params.v_head_dim == 64 else 128, False, efficiency, 1, stream=60e3, setup=2.0, min_split=1024)
+    engine = _FA3_PAGED if paged else _FA3_RAGGED
+    slower = 1.5 / 0.7  # heads of 64 take a larger tile, and spend more of their time in the softmax
+    return engine._replace(tile=192, alone=slower * engine.alone) if params.v_head_dim == 64 else engine
 
 
 def route_step(group: Group, step: Step, params: PlanParams, rival: Rival | None = None) -> list[Group]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from flashinfer import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
 
 from attnmux.arrays import Ints, ceil_div, indptr, next_power_of_2
 from attnmux.backends.flashinfer import private
@@ -132,7 +131,7 @@ def _within_reach(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class PagedKernel(_WrapperKernel):
-    wrapper_class = BatchPrefillWithPagedKVCacheWrapper
+    wrapper_class = private.PagedWrapper
 
     def __init__(self, params: PlanParams, device: torch.device, name: str) -> None:
         super().__init__(params, device, name)
@@ -176,7 +175,7 @@ class PagedKernel(_WrapperKernel):
 class RaggedKernel(_WrapperKernel):
     """Reads the tensors given to `forward`, or a dequantised copy of the keys."""
 
-    wrapper_class = BatchPrefillWithRaggedKVCacheWrapper
+    wrapper_class = private.RaggedWrapper
 
     def __init__(self, params: PlanParams, device: torch.device, name: str) -> None:
         super().__init__(params, device, name)

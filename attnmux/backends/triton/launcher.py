@@ -29,7 +29,7 @@ class TritonKernel(Kernel):
 
     def plan(self, group: Group, step: Step) -> None:
         params, segments = self.params, group.segments
-        shape, first_row = tiles(group.kernel, params, card_of(self.device)), step.row_range(params.input_type)[0]
+        shape, first_row = tiles(group, params, card_of(self.device)), step.row_range(params.input_type)[0]
         self._paged = group.source == "pages"
         # One row for each tile of queries; see the kernel for the columns.
         work = np.zeros((10, segments.size), np.int32)

@@ -16,6 +16,15 @@ from attnmux.metadata.step import Step
 # By the queries of a row times the query heads of a KV head: up to 16, up to 64, more.
 KERNELS = ("triton decode", "triton short", "triton prefill")
 _INVARIANT_PIECES, _INVARIANT_SPLIT = 16, 512
+# Fitted to timings on an H100: by the tile's queries, and whether the cache has 8 bits.
+_ENGINES = {
+    (16, False): Engine(16, True, 2, 10.0, 8.0, 1.7, 0.2),
+    (64, False): Engine(64, True, 2, 25.0, 15.0, 1.5, 0.2),
+    (128, False): Engine(128, True, 1, 18.4, 0.0, 4.6, 0.2),
+    (16, True): Engine(16, True, 2, 16.0, 8.0, 3.2, 0.2),
+    (64, True): Engine(64, True, 2, 32.0, 20.0, 1.5, 0.2),
+    (128, True): Engine(128, True, 1, 26.0, 0.0, 4.0, 0.2),
+}
 
 
 class Tiles(NamedTuple):
@@ -25,22 +34,23 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def tiles(kernel: str, params: PlanParams, card: Card) -> Tiles:
+def tiles(group: Group, params: PlanParams, card: Card) -> Tiles:
     """Sized to keep a block's keys and values within shared memory."""
-    rank, width = KERNELS.index(kernel), next_power_of_2(params.head_dim)
+    rank, width = KERNELS.index(group.kernel), next_power_of_2(params.head_dim)
     if params.dtype == torch.float32:
         return Tiles(32 if rank and width <= 128 else 16, 32, 4, 2)
     if width > 128 or not card.hopper:
         return Tiles(64 if rank else 16, 32, 4, 3 if card.hopper else 2)
-    return (Tiles(16, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3))[rank]
+    # Looking up pages takes two of the stages. Masks and biases would be staged too, and need the room.
+    deep = group.source == "pages" and params.mask != "custom" and params.bias != "relative"
+    return (Tiles(16, 128, 4, 2), Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 5 if deep else 3))[rank]
 
 
-def engine(kernel: str, params: PlanParams, card: Card) -> Engine:
-    queries = tiles(kernel, params, card).queries
-    efficiency = 0.03 if params.dtype == torch.float32 else 0.25 if queries == 16 else 0.42
-    return Engine(
-        queries, True, efficiency, resident={16: 3, 128: 1}.get(queries, 2), stream=25e3, setup=1.5, min_split=64
-    )
+def engine(group: Group, params: PlanParams, card: Card) -> Engine:
+    queries = tiles(group, params, card).queries
+    if params.dtype == torch.float32:
+        return Engine(queries, True, 2, 10.0 * queries, 5.0 * queries, 1.5, 0.2, 64)
+    return _ENGINES[queries, params.quantized]
 
 
 def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
@@ -66,9 +76,7 @@ def route(group: Group, rows: Rows, first_row: int, params: PlanParams, card: Ca
         if params.batch_invariant:
             routed.append(part if rank == 2 else _split_by_own_length(part, params))
         elif params.graph:
-            routed.append(
-                part if part.sink_queries else split_evenly(part, engine(part.kernel, params, card), params, card)
-            )
+            routed.append(part if part.sink_queries else split_evenly(part, engine(part, params, card), params, card))
         else:
             fresh = rank == 2 and not params.quantized and part.segments.input_starts(rows, first_row) is not None
             routed.append(_split(part._replace(source="inputs") if fresh else part, params, card)[1])
@@ -76,7 +84,7 @@ def route(group: Group, rows: Rows, first_row: int, params: PlanParams, card: Ca
 
 
 def _split(group: Group, params: PlanParams, card: Card) -> tuple[float, Group]:
-    time, size = estimate(group, engine(group.kernel, params, card), params, card)
+    time, size = estimate(group, engine(group, params, card), params, card)
     why = f"{group.why}; " * bool(group.why) + f"pieces of {size} keys; " * bool(size) + f"about {time:.0f} us"
     return time, (group.cut(group.segments.split_keys(size)) if size else group)._replace(why=why)
 
