@@ -41,7 +41,7 @@ def random_batches() -> Rows:
     for workload in map(random_workload, range(40)):
         case = Case(workload)
         singles = single_kernels(case)
-        times = case.time(singles | {backend: case.ours(backend) for backend in ("FLASHINFER", "AUTO")}, rounds=3)
+        times = case.time(singles | {backend: case.ours(backend) for backend in ("FLASHINFER", "AUTO")}, rounds=10)
         best = min(singles, key=times.__getitem__)
         yield f"{workload.name} ({best})", {"best single": times[best], **{b: times[b] for b in ("FLASHINFER", "AUTO")}}
 

@@ -62,10 +62,12 @@ class Case:
             attnmux.create_attention(backend, i, w.heads, w.head_dim, w.kv_heads, **options)
             for i in range(self.num_layers)
         ]
-        return lambda: [layer(self.q, self.k, self.v, metadata, attention_window_size=w.window) for layer in layers]
+        return lambda: [
+            layer.forward(self.q, self.k, self.v, metadata, attention_window_size=w.window) for layer in layers
+        ]
 
     def time(
-        self, runs: dict[str, Run], rounds: int = 5, after_capture: Callable[[], object] = list
+        self, runs: dict[str, Run], rounds: int = 30, after_capture: Callable[[], object] = list
     ) -> dict[str, float]:
         """Microseconds per layer, from graph replays whose output is then checked against the oracle."""
         outputs: dict[str, torch.Tensor] = {}

@@ -61,6 +61,7 @@ def against_dense(length: int, backend: str) -> dict[str, float]:
     dense.plan(bounds, bounds, HEADS, KV_HEADS, SIZE, causal=True, q_data_type=torch.bfloat16)
     runs = {"dense fa3": lambda: dense.run(context.q, context.k, context.v, out=context.out), "star": context.phase_1}
     times = gpu_times(runs, rounds=1, repeats=3 if length <= CHUNK else 1)
+    context.phase_1()
     context.check()
     return {name: time / 1e3 for name, time in times.items()}
 

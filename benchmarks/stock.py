@@ -14,8 +14,8 @@ CUDA_CORE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
 
 
 @cache
-def workspace() -> torch.Tensor:
-    return torch.zeros(2**29, dtype=torch.uint8, device="cuda")
+def workspace(size: int = 2**29) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device="cuda")
 
 
 def ints(values: Any) -> torch.Tensor:
@@ -53,6 +53,7 @@ def planner(case: Case, kernel: str, rows: slice) -> tuple[Any, Callable[[], Non
     queries = offsets(case.new[rows])
     if kernel == "BatchAttention":
         wrapper = flashinfer.BatchAttention("NHD")
+        wrapper.float_workspace_buffer = workspace(2**31)  # its own 384 MiB is too little for 32 KV heads
         lengths = (x.cuda() for x in (queries, *pages[:2], ints(case.totals[rows])))
         return wrapper, lambda: wrapper.plan(*lengths, *shape, w.head_dim, w.page_size, causal=True, **types)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), "NHD", backend=kernel)

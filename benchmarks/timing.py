@@ -2,6 +2,7 @@
 
 import gc
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -28,10 +29,11 @@ def capture(run: Callable[[], object]) -> torch.cuda.CUDAGraph:
 
 
 def gpu_times(runs: dict[str, Callable[[], object]], rounds: int = 5, repeats: int = 3) -> dict[str, float]:
-    """Each run's median in microseconds. They take turns, so that all see the same clocks and temperature."""
+    """Each run's median in microseconds. They take turns in random order: a run's clocks depend on the one before."""
     events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in runs}
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, run in runs.items():
+        for name, run in order.sample(list(runs.items()), len(runs)):
             run()
             for _ in range(repeats):
                 start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -93,7 +93,10 @@ class Rank:
         graphs = attnmux.DecodeGraphs(
             self.metadata, lambda m, *qkv: self.layer(*qkv, m, **self.options), self.data[0], [4], 1
         )
-        for _ in range(3 * (self.device == "cpu" or dist.get_backend() == "nccl")):  # Gloo cannot be captured
+        if on_gloo := self.device == "cuda" and dist.get_backend() == "gloo":
+            with pytest.raises(attnmux.UnsupportedError, match="cannot capture Gloo"):
+                graphs.capture()
+        for _ in range(0 if on_gloo else 3):
             rows = {request: self.next(request, 2) for request in (2, 0, 1)}
             assert_close(
                 graphs.step(list(rows), *self.tensors(rows)), torch.cat([self.expected(*r) for r in rows.items()])

@@ -45,15 +45,17 @@ def describe(value: Any) -> str:
     return f"{value!r:.80}"
 
 
-def as_heads(tensor: Any, name: str, shape: tuple[int, int, int], like: torch.Tensor) -> torch.Tensor:
+def as_heads(
+    tensor: Any, name: str, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     """A `[tokens, heads, size]` view that kernels can read; a copy only where the strides rule that out."""
     tokens, heads, size = shape
-    if isinstance(tensor, torch.Tensor) and tensor.dtype is like.dtype and tensor.device == like.device:
-        view = tensor.view(shape) if tensor.shape == (tokens, heads * size) else tensor
-        if view.shape == shape:
-            return view if is_aligned(view) else view.clone(memory_format=torch.contiguous_format)
+    same_kind = isinstance(tensor, torch.Tensor) and tensor.dtype is dtype and tensor.device == device
+    if same_kind and (given := tensor.shape) in (shape, (tokens, heads * size)):
+        view: torch.Tensor = tensor if len(given) == 3 else tensor.view(tokens, heads, size)
+        return view if is_aligned(view) else view.clone(memory_format=torch.contiguous_format)
     raise InvalidInputError(
-        f"{name} must be [{tokens}, {heads * size}] or {list(shape)} {like.dtype} on {like.device}, "
+        f"{name} must be [{tokens}, {heads * size}] or {list(shape)} {dtype} on {device}, "
         f"for this layer and these lengths; got {describe(tensor)}"
     )
 
@@ -76,7 +78,12 @@ def split_qkv(
                     f"keys, {' + '.join(map(str, widths))} wide; got {describe(q)}"
                 )
             q, k, v = fused.split_with_sizes(widths, 1)
-    return as_heads(q, "q", q_shape, q), as_heads(k, "k", k_shape, q), as_heads(v, "v", v_shape, q)
+    dtype, device = q.dtype, q.device
+    return (
+        as_heads(q, "q", q_shape, dtype, device),
+        as_heads(k, "k", k_shape, dtype, device),
+        as_heads(v, "v", v_shape, dtype, device),
+    )
 
 
 def as_floats(tensor: Any, name: str, shape: tuple[int | None, ...], device: torch.device) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """The first half of `forward`: split, add the bias, rotate, and append to the cache."""
 
-from typing import NamedTuple
-
 import torch
 
 from attnmux.backends.arguments import Call, as_heads, split_bias, split_qkv
@@ -13,14 +11,8 @@ from attnmux.metadata.step import Step
 from attnmux.ops.rope import RotaryTable, Rotation
 from attnmux.ops.write import Part, write
 
-
-class Stored(NamedTuple):
-    """The tensors as attention sees them. `k` and `v` are rotated only if the plan reads them."""
-
-    queries: Queries
-    sink_queries: Queries
-    k: torch.Tensor
-    v: torch.Tensor
+# As attention sees them: the queries, those for the sinks, and k and v, which are rotated only if the plan reads them.
+Stored = tuple[Queries, Queries, torch.Tensor, torch.Tensor]
 
 
 def store_keys(
@@ -45,7 +37,7 @@ def store_keys(
         write(q_part, k_part, v_part, rotation, _part(step.slots[pool.group], plan.keys))
     elif k_out is not None:
         write(q_part, Part(k, k_bias, k_out), None if v_out is None else Part(v, v_bias, v_out), rotation, None)
-    return Stored((q, None), (sink_q, None), k if k_out is None else k_out, v if v_out is None else v_out)
+    return ((q, None), (sink_q, None), k if k_out is None else k_out, v if v_out is None else v_out)
 
 
 def store_latents(
@@ -57,13 +49,14 @@ def store_latents(
     if mla is None or (given := [name for name, value in unused.items() if value is not None]):
         raise InvalidInputError(f"MLA's {layer.latent} layer takes no {' or '.join(given)}")
     rank, positional = mla.kv_lora_rank, mla.qk_rope_head_dim
-    latent = as_heads(call.latent_cache, "latent_cache", (count, 1, rank + positional), call.q)
+    kind = call.q.dtype, call.q.device
+    latent = as_heads(call.latent_cache, "latent_cache", (count, 1, rank + positional), *kind)
     if context:
         q, k, v = split_qkv(layer, plan, call.q, call.k, call.v)
         turned = q
     else:
-        q, k, v = as_heads(call.q, "q", (count, heads, layer.head_dim), call.q), latent, latent
-        turned = q[..., rank:] if call.q_pe is None else as_heads(call.q_pe, "q_pe", (count, heads, positional), q)
+        q, k, v = as_heads(call.q, "q", (count, heads, layer.head_dim), *kind), latent, latent
+        turned = q[..., rank:] if call.q_pe is None else as_heads(call.q_pe, "q_pe", (count, heads, positional), *kind)
     rotation, q_part, sink_turned, rotated = None, None, turned, None
     if tables:
         rotation, q_part, turned, sink_turned = _turn_queries(layer, plan, tables, turned, None)
@@ -71,11 +64,9 @@ def store_latents(
     slots = None if pool is None else _part(step.slots[pool.group], plan.keys)
     write(q_part, Part(latent, None, rotated, None if pool is None else pool.k, layer.k_scale), None, rotation, slots)
     if not context:  # the two parts of a query stay apart, which saves copying the large one
-        return Stored((q[..., :rank], turned), (q[..., :rank], sink_turned), k, v)
+        return ((q[..., :rank], turned), (q[..., :rank], sink_turned), k, v)
     k_pe = (latent if rotated is None else rotated)[..., rank:]
-    return Stored(
-        (turned, None), (sink_turned, None), torch.cat([k[..., :-positional], k_pe.expand(-1, heads, -1)], 2), v
-    )
+    return ((turned, None), (sink_turned, None), torch.cat([k[..., :-positional], k_pe.expand(-1, heads, -1)], 2), v)
 
 
 def _turn_queries(

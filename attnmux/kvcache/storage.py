@@ -183,8 +183,10 @@ def _check_buffer(tensor: object, name: str, earlier: list[torch.Tensor]) -> tor
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether heads are dense and, on a GPU, as aligned as their size allows: kernels load up to 16 bytes at once."""
-    *outer, inner = tensor.stride()
-    if inner != 1 or not tensor.is_cuda:
-        return inner == 1
-    size = tensor.element_size()
-    return all(outer) and not tensor.data_ptr() % 16 and not gcd(*outer) % gcd(tensor.shape[-1], 16 // size)
+    strides = tensor.stride()
+    if strides[-1] != 1 or not tensor.is_cuda:
+        return strides[-1] == 1
+    common = gcd(*strides[:-1])
+    if 0 in strides or tensor.data_ptr() % 16:
+        return False
+    return not common % 16 or not common % gcd(tensor.shape[-1], 16 // tensor.element_size())

@@ -34,8 +34,9 @@ def write(
     first = q or k or v
     if first is None or not first.source.shape[0]:
         return
-    if kernel := triton_twin("write", first.source.device, k.pool.dtype if k and k.pool is not None else None):
-        kernel.write(q, k, v, rotation, slots)
+    device = first.source.device
+    if kernel := triton_twin("write", device, k.pool.dtype if k and k.pool is not None else None):
+        kernel.write(device, q, k, v, rotation, slots)
         return
     for part, turn in ((q, rotation), (k, rotation), (v, None)):
         if part is not None:

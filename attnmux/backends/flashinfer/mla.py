@@ -25,7 +25,8 @@ class LatentKernel(Kernel):
         self._module = private.latent_module(name, params)
         self._lists = PageLists(params, device)
         self._schedule = allocate(_SCHEDULE_BYTES, torch.uint8, device)
-        self._staging = allocate(_SCHEDULE_BYTES, torch.uint8, torch.device("cpu"))  # uploaded through a pinned copy
+        # The module insists on pinned memory, though it uploads a fresh copy.
+        self._staging = torch.empty(_SCHEDULE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         self._scratch: torch.Tensor | None = None
 
     def plan(self, group: Group, step: Step) -> None:

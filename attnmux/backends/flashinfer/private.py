@@ -23,7 +23,7 @@ class _Collectable:
     _pin_memory_int_workspace_buffers: Any
 
     def __del__(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             _kept.append(self._pin_memory_int_workspace_buffers)
         else:
             super().__del__()  # type: ignore[misc]

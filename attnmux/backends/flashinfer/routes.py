@@ -22,17 +22,17 @@ _MLA_TILES = 8192  # its planner has room for 16,384 work items
 
 # Fitted to timings on an H100. fa2's are by its tile and whether the cache is FP8.
 _FA2 = {
-    (16, False): Engine(16, True, 2, 11.5, 7.5, 2.7, 0.25, 2.3, 64),
-    (64, False): Engine(64, True, 2, 20.0, 15.0, 2.5, 0.3, 2.3),
-    (128, False): Engine(128, True, 2, 40.0, 24.0, 2.0, 0.3, 2.3),
-    (16, True): Engine(16, True, 2, 20.5, 10.2, 4.5, 0.3, 2.3, 64),
-    (64, True): Engine(64, True, 2, 28.0, 19.0, 2.5, 0.3, 2.3),
-    (128, True): Engine(128, True, 2, 45.0, 29.0, 2.5, 0.3, 2.3),
+    (16, False): Engine(16, True, 2, 11.0, 7.4, 2.6, 0.4, 0.2, 3.1, 64),
+    (64, False): Engine(64, True, 2, 22.5, 13.8, 1.8, 0.3, 1.5, 4.0),
+    (128, False): Engine(128, True, 2, 39.7, 22.8, 2.5, 0.85, 1.5, 2.0),
+    (16, True): Engine(16, True, 2, 21.0, 10.2, 2.6, 0.3, 0.2, 7.0, 64),
+    (64, True): Engine(64, True, 2, 28.0, 20.0, 1.8, 0.3, 1.5, 4.0),
+    (128, True): Engine(128, True, 2, 45.0, 29.3, 2.5, 0.85, 1.5, 2.0),
 }
-_FA3_RAGGED = Engine(128, False, 1, 11.3, 0.0, 2.2, 1.0, min_split=1024)
-_FA3_PAGED = Engine(128, False, 1, 14.2, 0.0, 3.2, 0.7, min_split=1024)
+_FA3_RAGGED = Engine(128, False, 1, 11.2, 0.0, 3.3, 0.4, min_split=1024)
+_FA3_PAGED = Engine(128, False, 1, 14.1, 0.0, 3.6, 0.8, 0.6, min_split=1024)
 
-Rival = Callable[[Group, PlanParams, Card], tuple[float, Group] | None]
+Rival = Callable[[Group, PlanParams, Card], tuple[float, Group]]
 
 
 class Option(NamedTuple):
@@ -106,11 +106,12 @@ class Router(NamedTuple):
         options = {"fa2": self._fa2(group, queries)}
         if queries > 32 * segments.size and self._has_fa3(group):
             options |= self._fa3(group)
+        if self.rival:
+            time, bid = self.rival(group, params, card)
+            options[bid.kernel] = Option(time, [bid._replace(why=group.why)])
         if not alone and group.token_range() is None:
             scattered = 2 * moving_time(queries, params, card)
             options = {name: Option(time + scattered, groups) for name, (time, groups) in options.items()}
-        if self.rival and (bid := self.rival(group, params, card)):
-            options[bid[1].kernel] = Option(bid[0], [bid[1]._replace(why=group.why)])
         best = min(options.values(), key=lambda option: option.time)
         why = f"{group.why}; " * bool(group.why) + ", ".join(
             f"{name} {time:.0f} us" for name, (time, _) in options.items()
@@ -143,7 +144,7 @@ class Router(NamedTuple):
             options["fa3"] = Option(time, [group._replace(source="inputs")])
         else:
             copy = (
-                int(segments.k_len.sum()) * self._token_bytes() * (1.5 if params.quantized else 2) / card.bytes_per_us
+                int(segments.k_len.sum()) * self._token_bytes() * (1.7 if params.quantized else 2.2) / card.bytes_per_us
             )
             time = estimate(group, fa3_engine(params, paged=False), params, card, splits=False).time
             options["fa3 on a copy"] = Option(time + card.launch + copy, self._in_scratch(group))

@@ -126,6 +126,8 @@ class _WrapperKernel(Kernel):
 
 
 def _within_reach(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous():
+        return tensor
     (token, head, _), (tokens, heads, _) = tensor.stride(), tensor.shape
     return tensor if max(token * tokens, head * heads) <= _MAX_ELEMENTS else tensor.contiguous()
 

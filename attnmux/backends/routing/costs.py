@@ -49,7 +49,8 @@ class Engine(NamedTuple):
     shared: float  # the processor's nanoseconds per key, once it runs several
     setup: float  # microseconds in each block
     disorder: float  # how much of a long block's excess is left when the others end; little if the longest go first
-    merging: float = 0.0  # nanoseconds per query and head, if the kernel merges its own pieces
+    merging: float = 0.0  # nanoseconds per query and head to merge pieces, beyond moving them
+    merge_setup: float = 0.0  # microseconds for a merge, beyond its launch
     min_split: int = 128
 
 
@@ -122,7 +123,8 @@ def launch_times(group: Group, engine: Engine, params: PlanParams, card: Card, s
     # Blocks of one length end together, so that a partial last wave takes nearly as long as a full one.
     partial = (pace(last) - full * last / slots) * ((count > slots) & (last > 0)) * (mean / sizes) ** 4
     late = np.maximum(sizes - keys, engine.disorder * (sizes - mean))
-    merge = moving_time(pieces @ q_len, params, card) + 1e-3 * engine.merging * params.num_heads * q_len.sum()
+    merge = engine.merge_setup + 1e-3 * engine.merging * params.num_heads * int(q_len.sum())
+    merge += moving_time(pieces @ q_len, params, card)
     start = card.launch + engine.setup * np.log2(np.maximum(count / card.processors, 1))  # early waves stall together
     return start + keys * full + mean * partial + late * alone + merge * (count > blocks.sum()), pieces
 
@@ -133,7 +135,7 @@ def sharing_gain(rows: Ints, queries: Ints, keys: Ints, params: PlanParams, card
     read = params.num_kv_heads * key_bytes(params) / card.bytes_per_us
     compute = 25 * _per_key(params, card) * params.num_kv_heads / card.processors
     merge = moving_time(2 * int(queries.sum()), params, card) - card.launch
-    return float(keys @ ((1 + rows) / 2 * read - np.maximum(read, tiles * compute))) - merge
+    return float(keys @ ((1 + rows) / 2 * read - np.maximum(read, tiles * compute)) - merge)
 
 
 def split_evenly(group: Group, engine: Engine, params: PlanParams, card: Card) -> Group:

@@ -45,6 +45,6 @@ class StarAttention(AttentionBackend):
             return None
         key = Exchange, plan.params.input_type
         if not isinstance(exchange := metadata._plans.get(key), Exchange):
-            exchange = metadata._plans[key] = Exchange(mapping, plan.params.input_type, step.device)
+            exchange = metadata._plans[key] = Exchange(mapping, plan.params.input_type, step.device, plan.params.graph)
         exchange.ensure(step)
         return exchange.merge if exchange.num_tokens else None

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from attnmux.device import Uploader, allocate
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.mapping import Mapping, star_config
 from attnmux.metadata.config import AttentionInputType
 from attnmux.metadata.plans import Planned
@@ -28,8 +28,9 @@ _agreed: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictio
 class Exchange(Planned):
     """Each message ends in a checksum of what its sender takes the step to be."""
 
-    def __init__(self, mapping: Mapping, input_type: AttentionInputType, device: torch.device) -> None:
+    def __init__(self, mapping: Mapping, input_type: AttentionInputType, device: torch.device, graph: bool) -> None:
         super().__init__()
+        self._graph = graph and device.type == "cuda"
         self._mapping, self._input_type = mapping, input_type
         self._upload = Uploader(device, torch.float32)
         self._disagreed = allocate((), torch.bool, device)
@@ -47,6 +48,8 @@ class Exchange(Planned):
         self.num_tokens = int(rows.q_starts[last] - rows.q_starts[contexts])
         if self.num_tokens:
             self._check_group()
+            if self._graph and "cuda:gloo" in dist.get_backend_config(self._mapping.cp_group):
+                raise UnsupportedError("a CUDA graph cannot capture Gloo's collectives; give cp_group NCCL")
             lengths = [rows.q_lens, rows.cached, rows.shard.context_lens if rows.shard else rows.cached]
             facts = np.concatenate([[star.block_size, star.cp_anchor_size], *(x[contexts:last] for x in lengths)])
             (self._checksum,) = self._upload(np.array([zlib.crc32(facts.tobytes()) % 2**23]))  # exact in float32

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnmux.arrays import ceil_div, next_power_of_2
+from attnmux.arrays import Ints, ceil_div, next_power_of_2
 from attnmux.backends.routing.costs import Card, Engine, card_of, estimate, split_evenly
 from attnmux.backends.routing.segments import Group
 from attnmux.backends.routing.sharing import share_prefixes
@@ -18,12 +18,12 @@ KERNELS = ("triton decode", "triton short", "triton prefill")
 _INVARIANT_PIECES, _INVARIANT_SPLIT = 16, 512
 # Fitted to timings on an H100: by the tile's queries, and whether the cache has 8 bits.
 _ENGINES = {
-    (16, False): Engine(16, True, 2, 10.0, 8.0, 1.7, 0.2),
-    (64, False): Engine(64, True, 2, 25.0, 15.0, 1.5, 0.2),
-    (128, False): Engine(128, True, 1, 18.4, 0.0, 4.6, 0.2),
-    (16, True): Engine(16, True, 2, 16.0, 8.0, 3.2, 0.2),
-    (64, True): Engine(64, True, 2, 32.0, 20.0, 1.5, 0.2),
-    (128, True): Engine(128, True, 1, 26.0, 0.0, 4.0, 0.2),
+    (16, False): Engine(16, True, 2, 11.7, 9.0, 2.1, 0.15, 2.0, 0.0, 64),
+    (64, False): Engine(64, True, 2, 25.0, 15.0, 2.5, 0.2, 2.0),
+    (128, False): Engine(128, True, 1, 18.4, 0.0, 4.7, 0.2, 1.0),
+    (16, True): Engine(16, True, 2, 16.8, 8.0, 3.1, 0.15, 2.0, 0.0, 64),
+    (64, True): Engine(64, True, 2, 32.0, 20.0, 2.5, 0.2, 2.0),
+    (128, True): Engine(128, True, 1, 26.0, 0.0, 4.7, 0.2, 1.0),
 }
 
 
@@ -49,7 +49,7 @@ def tiles(group: Group, params: PlanParams, card: Card) -> Tiles:
 def engine(group: Group, params: PlanParams, card: Card) -> Engine:
     queries = tiles(group, params, card).queries
     if params.dtype == torch.float32:
-        return Engine(queries, True, 2, 10.0 * queries, 5.0 * queries, 1.5, 0.2, 64)
+        return Engine(queries, True, 2, 10.0 * queries, 5.0 * queries, 1.5, 0.2, 2.0, 0.0, 64)
     return _ENGINES[queries, params.quantized]
 
 
@@ -65,8 +65,7 @@ def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
 
 
 def route(group: Group, rows: Rows, first_row: int, params: PlanParams, card: Card) -> list[Group]:
-    packed = group.segments.q_len * params.group_size
-    ranks = (packed > 16).astype(np.int8) + (packed > 64)
+    ranks = _ranks(group, params)
     low, high = int(ranks.min()), int(ranks.max())
     routed = []
     for rank in range(high, low - 1, -1):
@@ -83,6 +82,11 @@ def route(group: Group, rows: Rows, first_row: int, params: PlanParams, card: Ca
     return routed
 
 
+def _ranks(group: Group, params: PlanParams) -> Ints:
+    """Each segment's place in `KERNELS`."""
+    return np.searchsorted([16, 64], group.segments.q_len * params.group_size)
+
+
 def _split(group: Group, params: PlanParams, card: Card) -> tuple[float, Group]:
     time, size = estimate(group, engine(group, params, card), params, card)
     why = f"{group.why}; " * bool(group.why) + f"pieces of {size} keys; " * bool(size) + f"about {time:.0f} us"
@@ -97,11 +101,11 @@ def _split_by_own_length(group: Group, params: PlanParams) -> Group:
     return group._replace(segments=segments.split_keys(size, counts), why="each row split by its own length alone")
 
 
-def offer(group: Group, params: PlanParams, card: Card) -> tuple[float, Group] | None:
-    """What the decode kernel would make of a group that FlashInfer could also run."""
-    if group.segments.q_len.max() * params.group_size > 16:
-        return None
-    return _split(group._replace(kernel=KERNELS[0]), params, card)
+def offer(group: Group, params: PlanParams, card: Card) -> tuple[float, Group]:
+    """What one launch of ours would make of a group that FlashInfer could also run."""
+    kernel = KERNELS[int(_ranks(group, params).max())]
+    time, group = _split(group._replace(kernel=kernel), params, card)
+    return max(time - 3, 1.05 * time - 5.5), group  # timed side by side, ours starts sooner and sustains a little less
 
 
 def suits_graph(group: Group, params: PlanParams) -> bool:

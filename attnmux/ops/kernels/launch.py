@@ -1,8 +1,6 @@
 """What all our Triton kernels share."""
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import torch
@@ -23,7 +21,7 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._compiled: dict[tuple[Any, ...], tuple[Any, tuple[bool, ...]]] = {}
+        self._compiled: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], tuple[bool, ...]]] = {}
 
     def __call__(
         self,
@@ -40,12 +38,17 @@ class Launcher:
         if index is not None and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):  # Triton launches on the current device
                 return self(device, grid, tensors, integers, floats, constants, warps, stages)
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        key = index, integers, constants, warps, stages, *[None if each is None else each.dtype for each in tensors]
-        aligned = not reduce(or_, pointers) % 16  # Triton compiles for each pointer's alignment
-        if aligned and (known := self._compiled.get(key)):
+        key: list[Any] = [index, integers, constants, warps, stages]
+        pointers, offsets = [], 0
+        for tensor in tensors:
+            pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
+            key.append(None if tensor is None else tensor.dtype)
+            offsets |= pointer
+        aligned = not offsets % 16  # Triton compiles for each pointer's alignment
+        if aligned and (known := self._compiled.get(tuple(key))):
+            run, handles, overlap = known
             stream = torch._C._cuda_getCurrentRawStream(index)
-            known[0][grid](*pointers, *integers, *floats, *constants, *known[1], stream=stream)
+            run(*grid, stream, *handles, *pointers, *integers, *floats, *constants, *overlap)
             return None
         # On Hopper and later, a kernel can start while the one before it finishes.
         overlap = (capability(device) >= (9, 0),) * ("OVERLAP" in self._kernel.arg_names)
@@ -54,7 +57,8 @@ class Launcher:
         if aligned and compiled is not None:  # the interpreter compiles nothing
             if len(self._compiled) == _REMEMBERED:
                 self._compiled.clear()
-            self._compiled[key] = compiled, overlap
+            handles = compiled.function, compiled.packed_metadata, None, None, None  # and no profiler hooks
+            self._compiled[tuple(key)] = compiled.run, handles, overlap
         return None
 
 

@@ -1,6 +1,6 @@
 """One kernel for bias, rotation, quantisation and the cache write."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,34 +17,41 @@ _ABSENT: Any = None, None, None, None, 1.0
 
 
 def write(
-    q: Part | None, k: Part | None, v: Part | None, rotation: Rotation | None, slots: torch.Tensor | None
+    device: torch.device,
+    q: Part | None,
+    k: Part | None,
+    v: Part | None,
+    rotation: Rotation | None,
+    slots: torch.Tensor | None,
 ) -> None:
     """The pools of keys and values have the same strides."""
-    strides: tuple[int, ...] = ()
-    shapes, blocks = [], 0
-    for part in (q, k, v):
-        shape, steps = None, (0, 0)
-        if part is not None:
-            source = part.source
-            tokens, heads, size = source.shape
-            (shape, count), steps = _tile(heads, size), source.stride()[:2]
-            blocks = max(blocks, count)
-        shapes.append(shape)
-        strides += steps
-    q, k, v = q or _ABSENT, k or _ABSENT, v or _ABSENT
-    page_size, pool_strides = (0, (0, 0, 0)) if k[3] is None else (k[3].shape[1], k[3].stride()[:3])
+    q_in, q_bias, q_out, _, _ = q or _ABSENT
+    k_in, k_bias, k_out, k_pool, k_scale = k or _ABSENT
+    v_in, v_bias, v_out, v_pool, v_scale = v or _ABSENT
+    grid, tiles = _tiles(q and q_in.shape, k and k_in.shape, v and v_in.shape)
+    strides = q_in.stride()[:2] if q else (0, 0)
+    strides += k_in.stride()[:2] if k else (0, 0)
+    strides += v_in.stride()[:2] if v else (0, 0)
+    page_size, pool_strides = (0, (0, 0, 0)) if k_pool is None else (k_pool.shape[1], k_pool.stride()[:3])
     table, style = None, None
     if rotation is not None:
         table, style = rotation.table, (rotation.table.shape[1], rotation.neox, rotation.at_end)
-    tensors, constants = (*q[:3], *k[:4], *v[:4], table, slots), (*shapes, page_size, style)
-    _launch(source.device, (tokens, blocks, 1), tensors, strides + pool_strides, (k[4], v[4]), constants)
+    tensors = q_in, q_bias, q_out, k_in, k_bias, k_out, k_pool, v_in, v_bias, v_out, v_pool, table, slots
+    _launch(device, grid, tensors, strides + pool_strides, (k_scale, v_scale), (*tiles, page_size, style))
 
 
-@cache
-def _tile(heads: int, size: int) -> tuple[tuple[int, ...], int]:
-    width = next_power_of_2(size)
-    height = min(next_power_of_2(heads), max(_TILE // width, 1))
-    return (heads, size, height, width), -(-heads // height)
+@lru_cache(maxsize=256)
+def _tiles(*shapes: torch.Size | None) -> tuple[tuple[int, int, int], list[tuple[int, ...] | None]]:
+    """The grid, and the kernel's `Q`, `K` and `V`."""
+    tiles: list[tuple[int, ...] | None] = [None] * len(shapes)
+    blocks = 0
+    for i, shape in enumerate(shapes):
+        if shape is not None:
+            tokens, heads, size = shape
+            width = next_power_of_2(size)
+            height = min(next_power_of_2(heads), max(_TILE // width, 1))
+            tiles[i], blocks = (heads, size, height, width), max(blocks, -(-heads // height))
+    return (tokens, blocks, 1), tiles
 
 
 @triton.jit
