@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import attnmux
+from attnmux.ops.merge import MergeSpec
 from attnmux.testing import reference_attention
 from tests.helpers import BACKENDS, GPU_BACKENDS, Bench, assert_close, make_metadata
 
@@ -140,3 +141,27 @@ def test_triton_compiles_nothing_for_a_new_length():
     for lens in [1, 1], [16, 1], [17, 33], [256, 2], [1, 1000]:
         bench.step([0, 1], lens)
     assert len(compiled) <= count + 3  # one more kernel for the short rows; each with and without a log-sum-exp
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_merge_kernel_takes_any_number_of_parts(device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    from attnmux.ops.kernels.merge import merge_into
+
+    torch.manual_seed(0)
+    bounds, order, targets, has_state = [0, 1, 3, 38], torch.randperm(38), [2, 0, 1], [0, 1, 1]
+    parts, part_lse, old, old_lse = (torch.randn(n, 3, *size) * 3 for n in (38, 3) for size in ([20], []))
+    parts[order[5:20]], part_lse[order[5:20]] = torch.nan, -torch.inf
+    spec = [torch.as_tensor(x, dtype=torch.int32, device=device) for x in (targets, has_state, bounds, order)]
+    results = []
+    for most in (2, 35):  # which sets how many it fetches at once
+        results.append([x.to(device, copy=True) for x in (old, old_lse)])
+        merge_into(*results[-1], parts.to(device), part_lse.to(device), MergeSpec(*spec, most), False)
+    for i, target in enumerate(targets):
+        rows, state = order[bounds[i] : bounds[i + 1]], [target] * has_state[i]
+        expected = attnmux.merge_states(
+            *(torch.cat([a[rows], b[state]])[:, None] for a, b in ((parts, old), (part_lse, old_lse)))
+        )
+        torch.testing.assert_close([x[target, None].cpu() for x in results[0]], list(expected))
+    assert all(map(torch.equal, *results))

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, NamedTuple, overload
+from typing import Any, ClassVar, Literal, overload
 
 import torch
 
@@ -12,24 +12,15 @@ from attnmux.backends.executor import Plan
 from attnmux.backends.kernel import Inputs, Kernel
 from attnmux.backends.layer import LayerSpec
 from attnmux.backends.routing.segments import Group
-from attnmux.backends.store import store_keys, store_latents
+from attnmux.backends.store import Binding, store_keys, store_latents
 from attnmux.device import is_capturing
 from attnmux.errors import BackendUnavailableError, InvalidInputError, UnsupportedError
-from attnmux.kvcache.storage import LayerPool
 from attnmux.metadata.config import AttentionInputType, CustomAttentionMask, PredefinedAttentionMask
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.ops.rope import RotaryTable
-from attnmux.ops.write import quantize
-
-
-class _Binding(NamedTuple):
-    """What a layer looks up once for each metadata object and kind of call."""
-
-    plan: Plan
-    pool: LayerPool | None
-    tables: tuple[RotaryTable, ...]  # the step's angles; with StreamingLLM, also those for querying the sinks
+from attnmux.ops.write import appender, quantize
 
 
 class AttentionBackend(LayerSpec):
@@ -197,7 +188,7 @@ class AttentionBackend(LayerSpec):
             with torch.cuda.device(device):  # Triton launches on the current device
                 return self._attend(metadata, call, output)
         step = metadata._current(device)
-        plan, pool, tables = self._bind(metadata, step, call)
+        plan, pool, _, _ = binding = self._bind(metadata, step, call)
         mask = bias = out = None
         if call.mask_data is not None or plan.params.mask == "custom":
             mask = arguments.custom_mask(call.mask_data, plan, step)
@@ -214,7 +205,7 @@ class AttentionBackend(LayerSpec):
         exchange = self._exchange(plan, metadata, step)
 
         store = store_latents if self.latent else store_keys
-        queries, sink_queries, k, v = store(self, call, plan, pool, tables, step)
+        queries, sink_queries, k, v = store(self, call, binding, step)
         k_pool = k if pool is None else pool.k
         v_pool = v if pool is None else k_pool[..., : self.v_head_dim] if pool.v is None else pool.v
         inputs = Inputs(k, v, k_pool, v_pool, self.k_scale, self.v_scale, mask, bias, None)
@@ -237,7 +228,7 @@ class AttentionBackend(LayerSpec):
             output.copy_(out.view(output.shape))
         return (output, lse) if call.return_lse else output
 
-    def _bind(self, metadata: AttentionMetadata, step: Step, call: Call) -> _Binding:
+    def _bind(self, metadata: AttentionMetadata, step: Step, call: Call) -> Binding:
         key = self._key, step.kind, call.q.dtype, _spell(call.mask), _spell(call.window), _spell(call.input_type)
         if (binding := metadata._bindings.get(key)) is None:
             binding = metadata._bindings[key] = self._new_binding(metadata, step, call)
@@ -247,7 +238,7 @@ class AttentionBackend(LayerSpec):
         step.run_with[id(binding.plan)] = binding.plan.params
         return binding
 
-    def _new_binding(self, metadata: AttentionMetadata, step: Step, call: Call) -> _Binding:
+    def _new_binding(self, metadata: AttentionMetadata, step: Step, call: Call) -> Binding:
         manager = None if step.tables is None else metadata.kv_cache_manager
         params, pool = self._call_params(call.q, step.rows.cross, manager, call.mask, call.window, call.input_type)
         params = self._choose(replace(params, graph=metadata.is_cuda_graph), metadata)
@@ -260,7 +251,8 @@ class AttentionBackend(LayerSpec):
                 if (self.rope, limit) not in plans:
                     plans[self.rope, limit] = RotaryTable(self.rope, limit, step.device)
                 tables.append(plans[self.rope, limit])
-        return _Binding(plans.setdefault(params, Plan(params)), pool, tuple(tables))
+        append = None if pool is None or pool.v is None else appender(pool.k, pool.v, self.k_scale, self.v_scale)
+        return Binding(plans.setdefault(params, Plan(params)), pool, tuple(tables), append)
 
 
 def _spell(option: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from attnmux.arrays import Bools, Ints, next_power_of_2
+from attnmux.arrays import Bools, Ints
 from attnmux.backends.kernel import Inputs, Kernel
 from attnmux.backends.routing.rules import visible_groups
 from attnmux.backends.routing.segments import Group, Segments
@@ -170,8 +170,7 @@ class Plan(Planned):
         targets = tokens[order[bounds[:-1]]]
         index, *spec = launch.uploader(tokens, targets, done[targets], bounds, order)
         most = len(tokens) - len(targets) + 1 if self.params.graph else int(np.diff(bounds).max())
-        width = 16 if self.params.batch_invariant else min(next_power_of_2(most), 32 if len(targets) <= 32 else 16)
-        launch.merge, launch.count = MergeSpec(spec[0], spec[1], spec[2], spec[3], width), len(tokens)
+        launch.merge, launch.count = MergeSpec(spec[0], spec[1], spec[2], spec[3], most), len(tokens)
         if run is None:
             launch.queries = index
         done[targets] = True

@@ -1,5 +1,7 @@
 """The first half of `forward`: split, add the bias, rotate, and append to the cache."""
 
+from typing import NamedTuple
+
 import torch
 
 from attnmux.backends.arguments import Call, as_heads, split_bias, split_qkv
@@ -9,18 +11,30 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.storage import LayerPool
 from attnmux.metadata.step import Step
 from attnmux.ops.rope import RotaryTable, Rotation
-from attnmux.ops.write import Part, write
+from attnmux.ops.write import Append, Part, write
 
 # As attention sees them: the queries, those for the sinks, and k and v, which are rotated only if the plan reads them.
 Stored = tuple[Queries, Queries, torch.Tensor, torch.Tensor]
 
 
-def store_keys(
-    layer: LayerSpec, call: Call, plan: Plan, pool: LayerPool | None, tables: tuple[RotaryTable, ...], step: Step
-) -> Stored:
+class Binding(NamedTuple):
+    """What a layer looks up once for each metadata object and kind of call."""
+
+    plan: Plan
+    pool: LayerPool | None
+    tables: tuple[RotaryTable, ...]  # the step's angles; with StreamingLLM, also those for querying the sinks
+    append: Append | None
+
+
+def store_keys(layer: LayerSpec, call: Call, binding: Binding, step: Step) -> Stored:
+    plan, pool, tables, append = binding
     if call.latent_cache is not None or call.q_pe is not None:
         raise InvalidInputError("latent_cache and q_pe need a layer with mla_params")
     q, k, v = split_qkv(layer, plan, call.q, call.k, call.v)
+    if append and pool and not tables and call.qkv_bias is None:
+        if plan.keys.stop > plan.keys.start:
+            append(k, v, _part(step.slots[pool.group], plan.keys))
+        return (q, None), (q, None), k, v
     q_bias = k_bias = v_bias = q_part = k_out = v_out = rotation = None
     if call.qkv_bias is not None:
         q_bias, k_bias, v_bias = split_bias(layer, call.qkv_bias, q.device)
@@ -40,10 +54,9 @@ def store_keys(
     return ((q, None), (sink_q, None), k if k_out is None else k_out, v if v_out is None else v_out)
 
 
-def store_latents(
-    layer: LayerSpec, call: Call, plan: Plan, pool: LayerPool | None, tables: tuple[RotaryTable, ...], step: Step
-) -> Stored:
+def store_latents(layer: LayerSpec, call: Call, binding: Binding, step: Step) -> Stored:
     """Both phases of MLA append `latent_cache`, with its positional part rotated."""
+    plan, pool, tables, _ = binding
     context, mla, count, heads = layer.latent == "context", layer.mla_params, plan.num_tokens, layer.num_heads
     unused = {"qkv_bias": call.qkv_bias, **({"q_pe": call.q_pe} if context else {"k": call.k, "v": call.v})}
     if mla is None or (given := [name for name, value in unused.items() if value is not None]):

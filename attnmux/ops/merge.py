@@ -52,7 +52,7 @@ class MergeSpec(NamedTuple):
     has_state: torch.Tensor  # 1 where the token already has a result, which joins in
     bounds: torch.Tensor
     order: torch.Tensor
-    width: int  # how many rows to take at once; the bits of the result depend on it
+    most: int  # rows that one token can have
 
 
 def merge_into(

@@ -1,5 +1,6 @@
 """From raw projections to attention's inputs: bias, rotation, quantisation and the cache write, in one pass."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from attnmux.ops.dispatch import triton_twin
 from attnmux.ops.rope import Rotation, rotate
 
 _LIMITS = {torch.float8_e4m3fn: (-448.0, 448.0), torch.int8: (-128.0, 127.0)}
+Append = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]  # keys, values and their slots
 
 
 class Part(NamedTuple):
@@ -41,6 +43,16 @@ def write(
     for part, turn in ((q, rotation), (k, rotation), (v, None)):
         if part is not None:
             _write_part(part, turn, slots)
+
+
+def appender(k_pool: torch.Tensor, v_pool: torch.Tensor, k_scale: float, v_scale: float) -> Append:
+    """`write` for one layer's keys and values of one dtype, as they are. It costs the host half as much."""
+    if kernel := triton_twin("write", k_pool.device, k_pool.dtype):
+        append: Append = kernel.appender(k_pool, v_pool, k_scale, v_scale)
+        return append
+    return lambda k, v, slots: write(
+        None, Part(k, None, None, k_pool, k_scale), Part(v, None, None, v_pool, v_scale), None, slots
+    )
 
 
 def _write_part(part: Part, rotation: Rotation | None, slots: torch.Tensor | None) -> None:

@@ -5,6 +5,7 @@ neither, but has twice the arithmetic. Both align masks to the bottom right of a
 """
 
 from collections.abc import Callable, Iterator
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,8 @@ class Router(NamedTuple):
                 if (key := members.tobytes()) not in launches:
                     launches[key] = self._launch(group.take(members), alone=bool(members.all()))
                 parts.append(launches[key])
-            return Option(sum(part.time for part in parts), [each for part in parts for each in part.groups])
+            time = sum(part.time for part in parts) + 2 * self.card.launch * (len(parts) - 1)  # each drains the card
+            return Option(time, [each for part in parts for each in part.groups])
 
         ways = [size * 0, np.minimum(size, 1), size // 3, np.minimum(size, 1) + size // 3, size]
         ways += [way + fresh * (size == 3) for way in ways[1:]]
@@ -149,18 +151,22 @@ class Router(NamedTuple):
             time = estimate(group, fa3_engine(params, paged=False), params, card, splits=False).time
             options["fa3 on a copy"] = Option(time + card.launch + copy, self._in_scratch(group))
         if params.paged and not params.quantized:
-            time, split = estimate(group, fa3_engine(params, paged=True), params, card, splits=not group.window)
-            parts = [group]
-            if split:  # fa3 cannot split the keys, so we do
-                parts = self._peel(group, params.page_size)
-                whole = int(parts[0].segments.k_len.max())
-                unit = np.lcm(64, params.page_size)
-                size = ceil_div(whole, ceil_div(int(segments.k_len.max()), split) * unit) * unit
-                parts[0] = parts[0].cut(parts[0].segments.split_keys(max(size, unit)))
-                parts = [part.take(part.segments.k_len > 0) for part in parts[::-1] if part.segments.k_len.any()]
-                time += len(parts) * 3 * card.launch
-            options["paged fa3"] = Option(time, parts)
+            options["paged fa3"] = min(self._paged_fa3(group), key=lambda option: option.time)
         return options
+
+    def _paged_fa3(self, group: Group) -> Iterator[Option]:
+        """Whole, and cut by keys if that may pay: fa3 cannot split them itself."""
+        params, card, engine = self.params, self.card, fa3_engine(self.params, paged=True)
+        yield Option(estimate(group, engine, params, card, splits=False).time, [group])
+        if not group.window and (split := estimate(group, engine, params, card).split):
+            parts, unit = self._peel(group, params.page_size), lcm(64, params.page_size)
+            pieces = ceil_div(int(group.segments.k_len.max()), split)
+            size = ceil_div(int(parts[0].segments.k_len.max()), pieces * unit) * unit
+            parts[0] = parts[0].cut(parts[0].segments.split_keys(max(size, unit)))
+            parts = [part.take(part.segments.k_len > 0) for part in parts[::-1] if part.segments.k_len.any()]
+            time = sum(estimate(part, engine, params, card, splits=False).time + card.launch for part in parts)
+            time += 2 * moving_time(int(parts[-1].segments.q_len.sum()), params, card)  # a gather and a merge
+            yield Option(1.1 * time, parts)  # pieces measure that much slower than whole rows of their size
 
     def _in_place(self, group: Group) -> bool:
         """Whether the keys are one run of the tensors given to `forward`."""

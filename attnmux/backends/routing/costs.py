@@ -142,7 +142,7 @@ def split_evenly(group: Group, engine: Engine, params: PlanParams, card: Card) -
     """For a graph: always the same number of pieces, so that any lengths can be balanced. Unused ones are empty."""
     segments = group.segments
     blocks = int(blocks_per_segment(segments.q_len[:1], engine, params)[0])
-    total = segments.size + ceil_div(2 * card.processors * engine.resident, blocks)
+    total = segments.size + max(card.processors * engine.resident // blocks - 2, 1)
     size = estimate(group, engine, params, card, max_pieces=total).split or max(int(segments.k_len.max()), 1)
     counts = np.maximum(ceil_div(segments.k_len, size), 1)
     each, extra = divmod(total - int(counts.sum()), segments.size)

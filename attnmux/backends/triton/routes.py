@@ -18,12 +18,12 @@ KERNELS = ("triton decode", "triton short", "triton prefill")
 _INVARIANT_PIECES, _INVARIANT_SPLIT = 16, 512
 # Fitted to timings on an H100: by the tile's queries, and whether the cache has 8 bits.
 _ENGINES = {
-    (16, False): Engine(16, True, 2, 11.7, 9.0, 2.1, 0.15, 2.0, 0.0, 64),
-    (64, False): Engine(64, True, 2, 25.0, 15.0, 2.5, 0.2, 2.0),
-    (128, False): Engine(128, True, 1, 18.4, 0.0, 4.7, 0.2, 1.0),
-    (16, True): Engine(16, True, 2, 16.8, 8.0, 3.1, 0.15, 2.0, 0.0, 64),
-    (64, True): Engine(64, True, 2, 32.0, 20.0, 2.5, 0.2, 2.0),
-    (128, True): Engine(128, True, 1, 26.0, 0.0, 4.7, 0.2, 1.0),
+    (16, False): Engine(16, True, 2, 11.7, 9.0, 2.1, 0.15, 1.0, 0.0, 64),
+    (64, False): Engine(64, True, 2, 25.0, 15.0, 3.5, 0.2, 1.0, 3.0),
+    (128, False): Engine(128, True, 1, 18.4, 0.0, 4.7, 0.2, 1.0, 3.0),
+    (16, True): Engine(16, True, 2, 16.8, 8.0, 3.1, 0.15, 1.0, 0.0, 64),
+    (64, True): Engine(64, True, 2, 32.0, 20.0, 3.5, 0.2, 1.0, 3.0),
+    (128, True): Engine(128, True, 1, 26.0, 0.0, 4.7, 0.2, 1.0, 3.0),
 }
 
 
@@ -41,6 +41,8 @@ def tiles(group: Group, params: PlanParams, card: Card) -> Tiles:
         return Tiles(32 if rank and width <= 128 else 16, 32, 4, 2)
     if width > 128 or not card.hopper:
         return Tiles(64 if rank else 16, 32, 4, 3 if card.hopper else 2)
+    if not rank and (params.kv_dtype == torch.int8 or width != params.head_dim):
+        return Tiles(16, 64, 2, 3)  # converting or padding takes instructions, which more blocks hide better
     # Looking up pages takes two of the stages. Masks and biases would be staged too, and need the room.
     deep = group.source == "pages" and params.mask != "custom" and params.bias != "relative"
     return (Tiles(16, 128, 4, 2), Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 5 if deep else 3))[rank]

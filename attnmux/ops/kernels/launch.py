@@ -1,6 +1,6 @@
 """What all our Triton kernels share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from attnmux.ops.dispatch import capability
 
 _REMEMBERED = 1024  # strides may follow the lengths
+Launch = Callable[[tuple[int, int, int], Sequence[int]], None]  # takes a grid and pointers, all multiples of 16
 
 
 class Launcher:
@@ -21,7 +22,7 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._compiled: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], tuple[bool, ...]]] = {}
+        self._compiled: dict[tuple[Any, ...], Launch] = {}
 
     def __call__(
         self,
@@ -29,37 +30,36 @@ class Launcher:
         grid: tuple[int, int, int],
         tensors: Sequence[torch.Tensor | None],
         integers: tuple[int, ...],
-        floats: Sequence[float],
+        floats: tuple[float, ...],
         constants: tuple[Any, ...],
         warps: int = 4,
         stages: int = 3,
-    ) -> None:
+    ) -> Launch | None:
+        """Returns the same launch for other tensors of the same dtypes on the current device, if it can."""
         index = device.index
         if index is not None and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):  # Triton launches on the current device
                 return self(device, grid, tensors, integers, floats, constants, warps, stages)
-        key: list[Any] = [index, integers, constants, warps, stages]
+        key: list[Any] = [index, integers, floats, constants, warps, stages]
         pointers, offsets = [], 0
         for tensor in tensors:
             pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
             key.append(None if tensor is None else tensor.dtype)
             offsets |= pointer
         aligned = not offsets % 16  # Triton compiles for each pointer's alignment
-        if aligned and (known := self._compiled.get(tuple(key))):
-            run, handles, overlap = known
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            run(*grid, stream, *handles, *pointers, *integers, *floats, *constants, *overlap)
-            return None
+        if aligned and (launch := self._compiled.get(tuple(key))):
+            launch(grid, pointers)
+            return launch
         # On Hopper and later, a kernel can start while the one before it finishes.
         overlap = (capability(device) >= (9, 0),) * ("OVERLAP" in self._kernel.arg_names)
-        options = {"num_warps": warps, "num_stages": stages, "launch_pdl": any(overlap)}
-        compiled = self._kernel[grid](*tensors, *integers, *map(float, floats), *constants, *overlap, **options)
-        if aligned and compiled is not None:  # the interpreter compiles nothing
-            if len(self._compiled) == _REMEMBERED:
-                self._compiled.clear()
-            handles = compiled.function, compiled.packed_metadata, None, None, None  # and no profiler hooks
-            self._compiled[tuple(key)] = compiled.run, handles, overlap
-        return None
+        rest = *integers, *map(float, floats), *constants, *overlap
+        compiled = self._kernel[grid](*tensors, *rest, num_warps=warps, num_stages=stages, launch_pdl=any(overlap))
+        if compiled is None or not aligned:  # the interpreter compiles nothing
+            return None
+        if len(self._compiled) == _REMEMBERED:
+            self._compiled.clear()
+        launch = self._compiled[tuple(key)] = _bind(compiled, index, rest)
+        return launch
 
 
 @triton.jit
@@ -68,3 +68,8 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+def _bind(compiled: Any, device: int, rest: tuple[Any, ...]) -> Launch:
+    run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
+    return lambda grid, pointers: run(*grid, torch._C._cuda_getCurrentRawStream(device), *handles, *pointers, *rest)

@@ -1,6 +1,8 @@
 """Merging a launch's partial results into the output."""
 
 import math
+from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
@@ -10,25 +12,22 @@ from attnmux.arrays import next_power_of_2
 from attnmux.ops.kernels.launch import Launcher, wait_for_inputs
 from attnmux.ops.merge import MergeSpec
 
-_TILE = 2048
-
 
 def merge_into(
     out: torch.Tensor, lse: torch.Tensor, parts: torch.Tensor, part_lse: torch.Tensor, spec: MergeSpec, log2: bool
 ) -> None:
-    _, heads, size = out.shape
-    padded = next_power_of_2(size)
-    height = min(next_power_of_2(heads), max(_TILE // (padded * spec.width), 1))
-    grid = spec.targets.shape[0], -(-heads // height), 1
-    unit = 1.0 if log2 else 1 / math.log(2)
-    _launch(
-        out.device,
-        grid,
-        (out, lse, parts, part_lse, *spec[:4]),
-        (),
-        (),
-        (spec.width, heads, size, height, padded, unit),
-    )
+    grid, constants, warps = _layout(spec.targets.shape[0], spec.most, *out.shape[1:], log2)
+    _launch(out.device, grid, (out, lse, parts, part_lse, *spec[:4]), (), (), constants, warps)
+
+
+@lru_cache(maxsize=256)
+def _layout(targets: int, most: int, heads: int, size: int, log2: bool) -> tuple[tuple[int, int, int], Any, int]:
+    """The fewer the tokens, the more a program waits on memory, and the more parts it fetches at once."""
+    padded, rows = next_power_of_2(size), targets * heads
+    tile, warps, width = (128, 1, 16) if rows <= 1024 else (1024, 4, 8 if rows <= 4096 else 4 if rows <= 16384 else 2)
+    height, warps = min(next_power_of_2(heads), max(tile // padded, 1)), max(warps, padded // 128)
+    constants = width if most > 2 else 2, heads, size, height, padded, 1.0 if log2 else 1 / math.log(2)
+    return (targets, -(-heads // height), 1), constants, warps
 
 
 @triton.jit
@@ -49,34 +48,37 @@ def _merge(
     TO_LOG2: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """A thread adds its parts one by one, so the bits depend neither on `WIDTH` nor on empty parts."""
     i = tl.program_id(0)
     first, last, joins = tl.load(bounds + i), tl.load(bounds + i + 1), tl.load(has_state + i) > 0
-    head = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
-    d = tl.arange(0, PADDED)
+    head = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    d = tl.arange(0, PADDED)[None, :]
     target = tl.load(targets + i).to(tl.int64) * HEADS + head
-    n = first + tl.arange(0, WIDTH)
-    rows = tl.load(order + n, n < last, 0)
-    valid = (head < HEADS)[:, None] & (d < SIZE)[None, :]
+    valid = (head < HEADS) & (d < SIZE)
     wait_for_inputs(OVERLAP)
     peak = tl.load(lse + target, joins & (head < HEADS), -float("inf")) * TO_LOG2
     total = tl.where(peak == -float("inf"), 0.0, 1.0)
-    merged = tl.load(out + target[:, None] * SIZE + d[None, :], joins & valid, 0.0).to(tl.float32)
-    merged = tl.where(total[:, None] > 0, merged, 0.0)
-    for _ in range(first, last, WIDTH):
-        source = rows.to(tl.int64)[:, None] * HEADS + head[None, :]
-        logs = tl.load(part_lse + source, (n < last)[:, None] & (head < HEADS)[None, :], -float("inf")) * TO_LOG2
-        values = tl.load(parts + source[:, :, None] * SIZE + d[None, None, :], (n < last)[:, None, None] & valid[None])
-        n += WIDTH
-        rows = tl.load(order + n, n < last, 0)
-        higher = tl.maximum(peak, tl.max(logs, 0))
-        base = tl.where(higher == -float("inf"), 0.0, higher)
-        weights, fade = tl.exp2(logs - base[None, :]), tl.exp2(peak - base)
-        # An empty state may hold anything, and NaN would survive a weight of zero.
-        weighted = tl.where(logs[:, :, None] == -float("inf"), 0.0, values.to(tl.float32) * weights[:, :, None])
-        merged = merged * fade[:, None] + tl.sum(weighted, 0)
-        total, peak = total * fade + tl.sum(weights, 0), higher
+    merged = tl.load(out + target * SIZE + d, joins & valid, 0.0).to(tl.float32)
+    merged = tl.where(total > 0, merged, 0.0)
+    for start in range(first, last, WIDTH):
+        fetched = ()
+        for j in tl.static_range(WIDTH):
+            source = tl.load(order + tl.minimum(start + j, last - 1)).to(tl.int64) * HEADS + head
+            wanted = (start + j < last) & (head < HEADS)
+            fetched += ((tl.load(part_lse + source, wanted), tl.load(parts + source * SIZE + d, wanted & valid)),)  # type: ignore[assignment]
+        tl.debug_barrier()  # keeps the loads above it, in flight together
+        for j in tl.static_range(WIDTH):
+            if start + j < last:
+                log = fetched[j][0] * TO_LOG2
+                higher = tl.maximum(peak, log)
+                base = tl.where(higher == -float("inf"), 0.0, higher)
+                weight, fade = tl.exp2(log - base), tl.exp2(peak - base)
+                # An empty state may hold anything, and NaN would survive a weight of zero.
+                value = tl.where(log == -float("inf"), 0.0, fetched[j][1]).to(tl.float32)
+                merged, total, peak = tl.fma(value, weight, merged * fade), tl.fma(total, fade, weight), higher
     total = tl.where(total == 0, 1.0, total)
-    tl.store(out + target[:, None] * SIZE + d[None, :], merged / total[:, None], valid)
+    tl.store(out + target * SIZE + d, merged / total, valid)
+    tl.debug_barrier()  # other threads may have yet to read the old state
     tl.store(lse + target, (peak + tl.log2(total)) / TO_LOG2, head < HEADS)
 
 

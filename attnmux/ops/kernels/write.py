@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from attnmux.arrays import next_power_of_2
-from attnmux.ops.kernels.launch import Launcher, wait_for_inputs
+from attnmux.ops.kernels.launch import Launch, Launcher, wait_for_inputs
 from attnmux.ops.rope import Rotation
-from attnmux.ops.write import Part
+from attnmux.ops.write import Append, Part
 
 _TILE = 1024  # values of each part that a program moves
 _ABSENT: Any = None, None, None, None, 1.0
@@ -23,7 +23,7 @@ def write(
     v: Part | None,
     rotation: Rotation | None,
     slots: torch.Tensor | None,
-) -> None:
+) -> Launch | None:
     """The pools of keys and values have the same strides."""
     q_in, q_bias, q_out, _, _ = q or _ABSENT
     k_in, k_bias, k_out, k_pool, k_scale = k or _ABSENT
@@ -37,7 +37,24 @@ def write(
     if rotation is not None:
         table, style = rotation.table, (rotation.table.shape[1], rotation.neox, rotation.at_end)
     tensors = q_in, q_bias, q_out, k_in, k_bias, k_out, k_pool, v_in, v_bias, v_out, v_pool, table, slots
-    _launch(device, grid, tensors, strides + pool_strides, (k_scale, v_scale), (*tiles, page_size, style))
+    return _launch(device, grid, tensors, strides + pool_strides, (k_scale, v_scale), (*tiles, page_size, style))
+
+
+def appender(k_pool: torch.Tensor, v_pool: torch.Tensor, k_scale: float, v_scale: float) -> Append:
+    known: dict[tuple[int, ...], Launch | None] = {}
+    k_target, v_target, (_, _, heads, size) = k_pool.data_ptr(), v_pool.data_ptr(), k_pool.shape
+    blocks = _tiles(torch.Size((1, heads, size)))[0][1]
+
+    def append(k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+        strides, keys, values, where = k.stride() + v.stride(), k.data_ptr(), v.data_ptr(), slots.data_ptr()
+        if (launch := known.get(strides)) and not (keys | values | where) % 16:
+            launch((k.shape[0], blocks, 1), (0, 0, 0, keys, 0, 0, k_target, values, 0, 0, v_target, 0, where))
+        else:
+            parts = Part(k, None, None, k_pool, k_scale), Part(v, None, None, v_pool, v_scale)
+            known.clear()
+            known[strides] = write(k.device, None, *parts, None, slots)
+
+    return append
 
 
 @lru_cache(maxsize=256)
