@@ -21,8 +21,9 @@ from attnmux.metadata.step import Step
 SCRATCH_BYTES = 2**28  # of keys and values gathered for one launch, unless its own new keys are more
 _MLA_TILES = 8192  # its planner has room for 16,384 work items
 
-# Fitted to timings on an H100. fa2's are by its tile and whether the cache is FP8.
+# Fitted to timings on an H100. fa2's are by its tile and whether the cache is FP8; (64, True) is interpolated.
 _FA2 = {
+    # tile, packs_heads, resident, alone, shared, setup, disorder, merging, merge_setup, min_split
     (16, False): Engine(16, True, 2, 11.0, 7.4, 2.6, 0.4, 0.2, 3.1, 64),
     (64, False): Engine(64, True, 2, 22.5, 13.8, 1.8, 0.3, 1.5, 4.0),
     (128, False): Engine(128, True, 2, 39.7, 22.8, 2.5, 0.85, 1.5, 2.0),

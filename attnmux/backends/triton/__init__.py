@@ -1,4 +1,4 @@
-"""Our own paged attention kernel, for what FlashInfer cannot do and for small decode batches."""
+"""Our own paged attention kernel, for what FlashInfer cannot do, and for the batches where it is faster."""
 
 import torch
 

@@ -16,8 +16,10 @@ from attnmux.metadata.step import Step
 # By the queries of a row times the query heads of a KV head: up to 16, up to 64, more.
 KERNELS = ("triton decode", "triton short", "triton prefill")
 _INVARIANT_PIECES, _INVARIANT_SPLIT = 16, 512
-# Fitted to timings on an H100: by the tile's queries, and whether the cache has 8 bits.
+# Fitted to timings on an H100: by the tile's queries, and whether the cache has 8 bits. The tile of 64, and
+# that of 128 with 8 bits, are estimated from their neighbours.
 _ENGINES = {
+    # tile, packs_heads, resident, alone, shared, setup, disorder, merging, merge_setup, min_split
     (16, False): Engine(16, True, 2, 11.7, 9.0, 2.1, 0.15, 1.0, 0.0, 64),
     (64, False): Engine(64, True, 2, 25.0, 15.0, 3.5, 0.2, 1.0, 3.0),
     (128, False): Engine(128, True, 1, 18.4, 0.0, 4.7, 0.2, 1.0, 3.0),
