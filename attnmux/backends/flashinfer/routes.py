@@ -5,7 +5,6 @@ neither, but has twice the arithmetic. Both align masks to the bottom right of a
 """
 
 from collections.abc import Callable, Iterator
-from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -159,15 +158,15 @@ class Router(NamedTuple):
         """Whole, and cut by keys if that may pay: fa3 cannot split them itself."""
         params, card, engine = self.params, self.card, fa3_engine(self.params, paged=True)
         yield Option(estimate(group, engine, params, card, splits=False).time, [group])
-        if not group.window and (split := estimate(group, engine, params, card).split):
-            parts, unit = self._peel(group, params.page_size), lcm(64, params.page_size)
-            pieces = ceil_div(int(group.segments.k_len.max()), split)
-            size = ceil_div(int(parts[0].segments.k_len.max()), pieces * unit) * unit
-            parts[0] = parts[0].cut(parts[0].segments.split_keys(max(size, unit)))
-            parts = [part.take(part.segments.k_len > 0) for part in parts[::-1] if part.segments.k_len.any()]
-            time = sum(estimate(part, engine, params, card, splits=False).time + card.launch for part in parts)
-            time += 2 * moving_time(int(parts[-1].segments.q_len.sum()), params, card)  # a gather and a merge
-            yield Option(1.1 * time, parts)  # pieces measure that much slower than whole rows of their size
+        if group.window:
+            return
+        seen, *diagonal = (part.take(part.segments.k_len > 0) for part in self._peel(group, params.page_size))
+        wary = engine._replace(setup=2 * engine.setup)  # estimates for many pieces are the least sure
+        if seen.segments.size and (best := estimate(seen, wary, params, card)).split:
+            diagonal = [part for part in diagonal if part.segments.size]
+            time = sum(estimate(part, engine, params, card, splits=False).time + card.launch for part in diagonal)
+            time += moving_time(int(seen.segments.q_len.sum()), params, card)  # gathering their queries
+            yield Option(time + best.time, [*diagonal, seen.cut(seen.segments.split_keys(best.split))])
 
     def _in_place(self, group: Group) -> bool:
         """Whether the keys are one run of the tensors given to `forward`."""
