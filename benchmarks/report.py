@@ -2,26 +2,34 @@
 
 import argparse
 import json
+from collections import Counter
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 COLOURS = {"FLASHINFER": "#0072b2", "TRITON": "#e69f00", "AUTO": "#009e73"}
 
 
+def batch(workload: Workload) -> str:
+    return " + ".join(f"{count} x ({new}, {total})" for (new, total), count in Counter(workload.rows).items())
+
+
 def table(results: dict[str, Any]) -> str:
     ceilings, rows = results["ceilings"], results["workloads"]
-    lines = [f"| Workload | Floor | Stock | {' | '.join(COLOURS)} |", "|---|" + "--:|" * 5]
+    lines = [
+        f"| Workload | Rows x (new, total tokens) | Floor | Stock | {' | '.join(COLOURS)} |",
+        "|---|---|" + "--:|" * 5,
+    ]
     for name, times in rows.items():
         memory = WORKLOADS[name].bytes_read / ceilings["bytes_per_us"]
         compute = WORKLOADS[name].flops / ceilings["flops_per_us"]
         floor = f"{max(memory, compute):,.0f} {'memory' if memory > compute else 'compute'}"
         cells = [f"{times[backend]:,.1f} ({times['stock'] / times[backend]:.2f}x)" for backend in COLOURS]
-        lines.append(f"| {name} | {floor} | {times['stock']:,.1f} | {' | '.join(cells)} |")
+        lines.append(f"| {name} | {batch(WORKLOADS[name])} | {floor} | {times['stock']:,.1f} | {' | '.join(cells)} |")
     means = [geometric_mean(times["stock"] / times[backend] for times in rows.values()) for backend in COLOURS]
-    return "\n".join([*lines, f"| **Geometric mean** | | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |"])
+    return "\n".join([*lines, f"| **Geometric mean** | | | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |"])
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
