@@ -214,7 +214,7 @@ class AttentionBackend(LayerSpec):
         lse = plan.run(queries, sink_queries, inputs, out, bool(call.return_lse or exchange or call.sinks is not None))
 
         if exchange:
-            exchange(out, lse, self.layer_idx)
+            exchange(out, lse)
         if call.sinks is not None and lse is not None:
             with_sinks = torch.logaddexp(lse, call.sinks.float())
             out.mul_((lse - with_sinks).exp_().nan_to_num_(0)[..., None])

@@ -89,6 +89,7 @@ class AttentionMetadata:
         self._problem = "call prepare() or enter step() first"
         self._stepping = False
         self._tokens_per_row: int | None = None
+        self._token_checksum = 0  # for Star's ranks to compare, where the step's token ids are known
         self._handle = allocate((), torch.int64, torch.device("cpu")).fill_(number := next(_handles))
         BY_HANDLE[number] = self
         owner = kv_cache_manager or workspace_buffer

@@ -115,7 +115,9 @@ def test_a_long_request_does_not_change_the_rotation_of_others(family, overrides
         assert_logits(paged.step(dict(enumerate(prompts))), expected)
         paged.admit(3, prompts[0])  # its first chunk is short, but rotates as the whole prompt does
         paged.step({3: prompts[0][:10]})
-        assert_logits(paged.step({3: prompts[0][10:], 4: prompts[1]}), expected[:2])
+        paged.fork(3, 5)
+        paged.step({5: prompts[0][10:12]})  # and so does a fork's
+        assert_logits(paged.step({3: prompts[0][10:], 4: prompts[1], 5: prompts[0][12:]}), expected[[0, 1, 0]])
 
 
 @pytest.mark.parametrize("family", ENCODER_DECODERS)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from attnmux import Mapping
+from attnmux import InvalidInputError, Mapping
 from attnmux.integrations.transformers import PagedModel
 from tests.transformers_tests.models import assert_logits, eager_logits, on_gpu, random_tokens, tiny
 
@@ -61,6 +61,24 @@ def assert_star(results, reference, block, anchor):
         assert_logits(logits, eager_logits(reference, tokens, attention_mask=mask)[-1])
 
 
+def disagree_on_tokens(model, rank, size):
+    """As ranks do that each sample a token, or read a document, for themselves."""
+    mapping = Mapping(world_size=size, rank=rank, cp_size=size, cp_config={"block_size": 10})
+    context, odd = TOKENS["long"], int(rank == 1)
+    with PagedModel(model, "STAR", 512, mapping) as paged:
+        paged.ingest({"a": context, "b": context[::-1], "different": [*context[:30], odd]})
+        paged.fork("different", "child")
+        paged.fork("a", "beam")
+        paged.reorder(["different", "beam"], [0, 0])
+        for batch in {"a": [7, odd]}, {"ab"[odd]: [7]}, {"different": [7]}, {"child": [7]}, {"beam": [7]}:
+            with pytest.raises(InvalidInputError, match="the ranks disagree"):
+                paged.step(batch)
+        paged.free("different")
+        paged.ingest({"different": context})
+        assert paged.step({"a": [7, 8], "different": [7]}).isfinite().all()
+        assert paged.cache.num_tokens("a") == len(context) + 2
+
+
 def worker(rank, world, folder, gpu):
     """Starting a process is the slow part, so the same ones form groups of each size in turn."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -74,6 +92,8 @@ def worker(rank, world, folder, gpu):
         if rank < size:
             results = [converse(model, *layout, rank, size, group, **options) for layout in LAYOUTS]
             torch.save(results, folder / f"{size}-{rank}.pt")
+    if not gpu:
+        disagree_on_tokens(model, rank, world)
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """Star attention (Acharya et al., arXiv:2411.17116): blocks with an anchor for the context, then global attention."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from attnmux.backends import registry
@@ -47,4 +48,5 @@ class StarAttention(AttentionBackend):
         if not isinstance(exchange := metadata._plans.get(key), Exchange):
             exchange = metadata._plans[key] = Exchange(mapping, plan.params.input_type, step.device, plan.params.graph)
         exchange.ensure(step)
-        return exchange.merge if exchange.num_tokens else None
+        tag = metadata._token_checksum + self.layer_idx
+        return partial(exchange.merge, tag=tag) if exchange.num_tokens else None

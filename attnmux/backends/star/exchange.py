@@ -17,9 +17,10 @@ from attnmux.metadata.step import Step
 from attnmux.ops.merge import merge_stacked
 
 _DISAGREEMENT = (
-    "the ranks disagree: each must have the same cp_config and context lengths, and pass the same query and "
-    "generation rows to the same layer"
+    "the ranks disagree: each must have the same cp_config and contexts, and pass the same query and generation "
+    "rows, with the same tokens, to the same layer"
 )
+_CHECKSUMS = 2**23  # the sum of two is exact in float32
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 _agreed: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()  # by group: round, size
@@ -52,12 +53,15 @@ class Exchange(Planned):
                 raise UnsupportedError("a CUDA graph cannot capture Gloo's collectives; give cp_group NCCL")
             lengths = [rows.q_lens, rows.cached, rows.shard.context_lens if rows.shard else rows.cached]
             facts = np.concatenate([[star.block_size, star.cp_anchor_size], *(x[contexts:last] for x in lengths)])
-            (self._checksum,) = self._upload(np.array([zlib.crc32(facts.tobytes()) % 2**23]))  # exact in float32
+            (self._checksum,) = self._upload(np.array([zlib.crc32(facts.tobytes()) % _CHECKSUMS]))
 
-    def merge(self, out: torch.Tensor, lse: torch.Tensor, layer_idx: int) -> None:
-        """Replaces this rank's results for the query and generation rows by those over all keys."""
+    def merge(self, out: torch.Tensor, lse: torch.Tensor, tag: int) -> None:
+        """Replaces this rank's results for the query and generation rows by those over all keys.
+
+        `tag` is whatever else the ranks must agree on.
+        """
         out, lse, ranks = out[-self.num_tokens :], lse[-self.num_tokens :], self._mapping.cp_size
-        message = torch.cat([out.flatten(), lse.flatten(), self._checksum + layer_idx])
+        message = torch.cat([out.flatten(), lse.flatten(), self._checksum + tag % _CHECKSUMS])
         if ranks > 1:
             _agree_on_size(self._mapping, len(message))
         gathered = message.new_empty(ranks * len(message))

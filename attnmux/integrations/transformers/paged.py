@@ -1,5 +1,6 @@
 """A Hugging Face model on packed batches and a paged cache."""
 
+import zlib
 from collections import abc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -143,6 +144,7 @@ class PagedModel:
             for request_id, context in zip(ids, np.split(flat, lens.cumsum()[:-1]), strict=True):
                 if self.mapping is not None and self.mapping.cp_size > 1:
                     shares[request_id] = context[star_partition(len(context), self.mapping).numpy()]
+                    runner.context_checksums[request_id] = zlib.crc32(context.tobytes())
                 else:
                     shares[request_id] = context[self.cache.admit(request_id, context, namespace=namespace) :]
             done, total = 0, sum(map(len, shares.values()))
@@ -155,6 +157,7 @@ class PagedModel:
             for request_id in ids:
                 if request_id in self.cache:
                     self.free(request_id)
+                runner.context_checksums.pop(request_id, None)
             raise
 
     def encode(self, sources: abc.Mapping[Any, Any]) -> None:
@@ -188,11 +191,14 @@ class PagedModel:
     def fork(self, parent: RequestId, child: RequestId) -> None:
         for cache in self._caches:
             cache.fork(parent, child)
+        self._inherit({child: parent})
 
     def reorder(self, request_ids: Sequence[RequestId], parents: IntsLike) -> None:
         """Beam `b` continues the history of `request_ids[parents[b]]`."""
         for cache in self._caches:
             cache.reorder(request_ids, parents)
+        ids = list(request_ids)
+        self._inherit({child: ids[parent] for child, parent in zip(ids, as_ints(parents, "parents"), strict=True)})
 
     def rewind(self, request_id: RequestId, num_tokens: int) -> None:
         self.cache.rewind(request_id, num_tokens)
@@ -207,7 +213,8 @@ class PagedModel:
     def free(self, request_id: RequestId) -> None:
         for cache in self._caches:
             cache.free(request_id)
-        self._prompt_lens.pop(request_id, None)
+        for notes in self._notes:
+            notes.pop(request_id, None)
 
     def detach(self) -> None:
         """Gives the model its own attention back, and lets go of the caches."""
@@ -232,6 +239,15 @@ class PagedModel:
     @property
     def _caches(self) -> list[KVCacheManager]:
         return [self.cache] if self.cross_cache is None else [self.cache, self.cross_cache]
+
+    @property
+    def _notes(self) -> tuple[dict[RequestId, int], ...]:
+        """What is kept about a request's history, besides its pages."""
+        return self._prompt_lens, self._runner.context_checksums
+
+    def _inherit(self, parents: dict[RequestId, RequestId]) -> None:
+        for notes in filter(None, self._notes):
+            notes.update({child: notes.get(parent, 0) for child, parent in parents.items()})
 
     @staticmethod
     def _read(requests: abc.Mapping[Any, IntsLike], name: str, vocab_size: int) -> tuple[list[RequestId], Ints, Ints]:
