@@ -78,6 +78,7 @@ class StreamOrder:
         self._device = device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._handle = None if self._stream is None else self._stream.cuda_stream
+        self._planners: dict[int | None, torch.cuda.Stream] = {}
 
     def enter(self) -> None:
         """Makes the current stream wait for the one that came here before it."""
@@ -88,3 +89,15 @@ class StreamOrder:
             current = torch.cuda.current_stream(self._device)
             current.wait_stream(self._stream)
             self._stream, self._handle = current, current.cuda_stream
+
+    def enter_to_plan(self) -> None:
+        """Planning drops buffers, and torch hands each straight back to the stream that allocated it.
+
+        So every other stream that has planned must wait for the work that may still use them.
+        """
+        self.enter()
+        if self._stream is not None:
+            self._planners[self._handle] = self._stream
+            for handle, planner in self._planners.items():
+                if handle != self._handle:
+                    planner.wait_stream(self._stream)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attnmux
+from attnmux.ops.bias import alibi_slopes, relative_buckets
 from tests.helpers import GPU_BACKENDS, Bench, assert_close, make_cache, make_metadata
 
 pytestmark = pytest.mark.gpu
@@ -96,6 +97,35 @@ def test_a_forward_on_another_stream_is_ordered_after_its_step(backend):
             out = bench.layer(*tensors, bench.metadata)
         side.synchronize()
         assert_close(out, bench.expect([1, 0], [1, 1], *tensors))
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_buffers_that_a_step_drops_are_not_reused_under_another_stream(backend):
+    bench, side = Bench(backend, 2**14), torch.cuda.Stream()
+    bench.step([0, 1], [3000, 9])
+    for _ in range(3):  # the first round compiles
+        bench.step([0, 1], [1, 1])  # the plan's buffers now belong to the default stream
+        batches, outputs = [([0, 1], bench.draw(2)), ([0], bench.draw(1))], []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            keep_busy(500)
+            for ids, tensors in batches:
+                with bench.metadata.step(ids, [1] * len(ids)):
+                    outputs.append(bench.layer(*tensors, bench.metadata))
+        bystanders = [torch.zeros(128, device="cuda") for _ in range(8192)]  # enough to take every small free block
+        torch.cuda.synchronize()
+        assert not torch.stack(bystanders).view(torch.int32).any()
+        for (ids, tensors), out in zip(batches, outputs, strict=True):
+            assert_close(out, bench.expect(ids, [1] * len(ids), *tensors))
+
+
+def test_bias_tables_are_ready_for_every_stream():
+    device, side = torch.device("cuda", torch.cuda.current_device()), torch.cuda.Stream()
+    for table, arguments in (alibi_slopes, (23, 1, 0)), (relative_buckets, (12, 77, True)):
+        with torch.cuda.stream(side):
+            keep_busy()
+            uploaded = table(*arguments, device)
+        assert torch.equal(uploaded.cpu(), table(*arguments, torch.device("cpu")))
 
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)

@@ -22,6 +22,7 @@ class Planned(ABC):
         if self.step is not step:
             if is_capturing(step.device):
                 raise InvalidInputError("cannot plan during CUDA graph capture: run each layer once before capturing")
+            step.resources.streams.enter_to_plan()
             self.step = None
             self.update(step)
             self.step = step

@@ -52,7 +52,7 @@ class Step:
         self.kind = rows.cross, tables is not None
         self.run_with: dict[int, PlanParams] = {}  # by identity, as hashing one is slow
         self.continues: Rows | None = None  # the rows of the last step, if this one is its steady next
-        resources.streams.enter()
+        resources.streams.enter_to_plan()
         positions = rows.positions()
         slots, device_slots = self._slots(positions)
         last = rows.q_starts[:-1] if rows.single else np.maximum(rows.q_starts[1:] - 1, 0)

@@ -1,12 +1,13 @@
-"""Biases that depend on the distance from a query to a key."""
+"""Biases that depend on the distance from a query to a key.
+
+Every stream of the process shares the tables, so their one upload waits until it is done.
+"""
 
 import math
 from functools import cache
 
 import numpy as np
 import torch
-
-from attnmux.device import upload
 
 
 @cache  # never evicted, since a captured graph may point at an entry
@@ -16,7 +17,7 @@ def alibi_slopes(num_heads: int, tp_size: int, tp_rank: int, device: torch.devic
     base = 2 ** int(math.log2(total))
     exponents = np.concatenate([np.arange(1, base + 1), np.arange(total - base) + 0.5]) * (-8 / base)
     with torch.inference_mode(False):
-        return upload((2**exponents)[tp_rank * num_heads :][:num_heads].astype(np.float32), device)
+        return torch.tensor((2**exponents)[tp_rank * num_heads :][:num_heads], dtype=torch.float32, device=device)
 
 
 @cache
@@ -30,4 +31,4 @@ def relative_buckets(num_buckets: int, max_distance: int, bidirectional: bool, d
     spread = (distance.clamp(min=exact).float() / exact).log() / math.log(max_distance / exact) * (side - exact)
     buckets = torch.where(distance < exact, distance, (exact + spread.long()).clamp(max=side - 1))
     with torch.inference_mode(False):
-        return upload((buckets + side * bidirectional * (offsets > 0)).numpy(), device)
+        return (buckets + side * bidirectional * (offsets > 0)).to(device)
