@@ -1,7 +1,8 @@
-"""Getting host integers to the device without waiting for it, and keeping streams in order."""
+"""Device buffers: filling them without waiting for the device, and keeping their streams in order."""
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from attnmux.errors import InvalidInputError
+
+_KEPT_ELEMENTS = 2**21
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -69,6 +72,25 @@ class Uploader:
         with torch.inference_mode(False):
             self._buffer = torch.empty(self._starts[-1], dtype=self._dtype, device=self._device)
             self._views = [self._buffer[start : start + size] for start, size in zip(self._starts, sizes, strict=False)]
+
+
+class Scratch:
+    """A tensor that each layer of a step fills and uses up. Allocating takes microseconds, so a small one is kept."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, keep: bool) -> None:
+        self._dtype, self._device, self._keep = dtype, device, keep
+        self._shape: tuple[int, ...] = ()
+        self._kept: torch.Tensor | None = None
+
+    def resize(self, *shape: int) -> None:
+        if shape != self._shape:
+            self._shape, self._kept = shape, None
+            if self._keep and prod(shape) <= _KEPT_ELEMENTS:
+                with torch.inference_mode(False):
+                    self._kept = self.get()
+
+    def get(self) -> torch.Tensor:
+        return torch.empty(*self._shape, dtype=self._dtype, device=self._device) if self._kept is None else self._kept
 
 
 class StreamOrder:

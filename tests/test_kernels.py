@@ -26,6 +26,29 @@ def test_a_row_of_nan_spoils_only_itself(backend, cached):
     assert_close(outputs[2], expected[2])
 
 
+@pytest.mark.parametrize("cached", [20, 3000], ids=["whole", "split"])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_layers_that_share_a_plan_keep_their_own_strides_scales_and_results(backend, cached):
+    bench = Bench(backend, layers=4, dtype=torch.float8_e4m3fn)
+    configs = [attnmux.QuantConfig("FP8", scale, 2 * scale) for scale in (1.0, 1.0, 0.25, 1.0)]
+    layers = [attnmux.create_attention(backend, i, 8, 128, 2, quant_config=c) for i, c in enumerate(configs)]
+    data = [[(x * 2).round() / 2 for x in bench.draw(cached + 1)] for _ in layers]  # exact in FP8
+    with bench.metadata.step([0], [cached]):
+        for layer, tensors in zip(layers, data, strict=True):
+            layer(*(x[:-1] for x in tensors), bench.metadata)
+    results = []
+    with bench.metadata.step([0], [1]):
+        for spacing, return_lse in (1, True), (1, False), (2, False), (2, True), (1, True):
+            for layer, (q, k, v) in zip(layers, data, strict=True):
+                spaced = q[-1:].repeat(1, 1, spacing)[..., :128]
+                result = layer(spaced, k[-1:], v[-1:], bench.metadata, return_lse=return_lse)
+                results.append((result if return_lse else (result, None), reference_attention(q[-1:], k, v)))
+    assert len(bench.metadata.plan_counts) == 1
+    for (out, lse), (expected, expected_lse) in results:
+        assert_close(out, expected)
+        assert lse is None or (lse - expected_lse).abs().max() < 0.01
+
+
 @pytest.mark.parametrize("layout", ["interleaved", "heads first"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_engines_strided_pools_are_read_from_mid_page(backend, layout):
@@ -147,7 +170,7 @@ def test_triton_compiles_nothing_for_a_new_length():
 def test_the_merge_kernel_takes_any_number_of_parts(device):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off where there is a GPU")
-    from attnmux.ops.kernels.merge import merge_into
+    from attnmux.ops.kernels.merge import merger
 
     torch.manual_seed(0)
     bounds, order, targets, has_state = [0, 1, 3, 38], torch.randperm(38), [2, 0, 1], [0, 1, 1]
@@ -157,7 +180,7 @@ def test_the_merge_kernel_takes_any_number_of_parts(device):
     results = []
     for most in (2, 35):  # which sets how many it fetches at once
         results.append([x.to(device, copy=True) for x in (old, old_lse)])
-        merge_into(*results[-1], parts.to(device), part_lse.to(device), MergeSpec(*spec, most), False)
+        merger(MergeSpec(*spec, most), 3, 20, False)(*results[-1], parts.to(device), part_lse.to(device))
     for i, target in enumerate(targets):
         rows, state = order[bounds[i] : bounds[i + 1]], [target] * has_state[i]
         expected = attnmux.merge_states(

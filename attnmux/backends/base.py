@@ -252,7 +252,7 @@ class AttentionBackend(LayerSpec):
                     plans[self.rope, limit] = RotaryTable(self.rope, limit, step.device)
                 tables.append(plans[self.rope, limit])
         append = None if pool is None or pool.v is None else appender(pool.k, pool.v, self.k_scale, self.v_scale)
-        return Binding(plans.setdefault(params, Plan(params)), pool, tuple(tables), append)
+        return Binding(plans.setdefault(params, Plan(params, step.device)), pool, tuple(tables), append)
 
 
 def _spell(option: Any) -> Any:

@@ -10,7 +10,7 @@ from attnmux.arrays import Bools, Ints
 from attnmux.backends.kernel import Inputs, Kernel
 from attnmux.backends.routing.rules import visible_groups
 from attnmux.backends.routing.segments import Group, Segments
-from attnmux.device import Uploader, upload
+from attnmux.device import Scratch, Uploader, upload
 from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_MASK_ELEMENTS
 from attnmux.metadata.params import PlanParams
@@ -18,7 +18,7 @@ from attnmux.metadata.plans import Planned
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.step import Step
 from attnmux.metadata.tables import ManagedTables
-from attnmux.ops.merge import MergeSpec, merge_into
+from attnmux.ops.merge import Merge, MergeSpec, merger
 
 _STEADY_STEPS = 64  # after so many, the lengths may call for another route
 
@@ -30,19 +30,21 @@ class _Launch:
     kernel: Kernel
     uploader: Uploader
     group: Group
+    parts: Scratch
+    part_lse: Scratch
     queries: slice | torch.Tensor | None = None  # None: all of them
-    merge: MergeSpec | None = None  # None: the kernel writes straight into the output
-    count: int = 0
+    merge: Merge | None = None  # None: the kernel writes straight into the output
     grows: Bools | None = None  # the segments that end at their row's last key
 
 
 class Plan(Planned):
     params: PlanParams
 
-    def __init__(self, params: PlanParams) -> None:
+    def __init__(self, params: PlanParams, device: torch.device) -> None:
         super().__init__()
-        self.params = params
+        self.params, self._device = params, device
         self.mask_capacity: int | None = None  # the size of the custom mask that a graph has captured
+        self._lse = self._scratch(torch.float32)  # for the merges, where the caller wants none
         self._kernels: dict[tuple[str, str, int], _Launch] = {}
         self._steady: Rows | None = None  # the rows planned last, if their route can serve the next step too
 
@@ -89,20 +91,24 @@ class Plan(Planned):
             seen[key[:2]] += 1
             if key not in self._kernels:
                 kernel = params.backend.make_kernel(group, params, step.device)
-                self._kernels[key] = _Launch(kernel, Uploader(step.device), group)
+                parts = self._scratch(params.dtype), self._scratch(torch.float32)
+                self._kernels[key] = _Launch(kernel, Uploader(step.device), group, *parts)
             self._launches.append(launch := self._kernels[key])
             launch.group, launch.grows = group, None
             launch.kernel.plan(group, step)
             self._place(launch, done)
         self._blind = None if np.count_nonzero(done) == len(done) else upload((~done).nonzero()[0], step.device)
         self._merges = any(launch.merge for launch in self._launches)
+        if self._merges:
+            self._lse.resize(self.num_tokens, params.num_heads)
 
     def run(
         self, queries: Queries, sink_queries: Queries, inputs: Inputs, out: torch.Tensor, want_lse: bool
     ) -> torch.Tensor | None:
         """Fills `out`. The log-sum-exp, if wanted, is a natural logarithm."""
-        log2 = self.params.backend.log2_lse
-        lse = out.new_empty(out.shape[:2], dtype=torch.float32) if want_lse or self._merges else None
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32) if want_lse else None
+        if self._merges and lse is None:
+            lse = self._lse.get()
         for launch in self._launches:
             q, q_pe = sink_queries if launch.group.sink_queries else queries
             where = launch.queries
@@ -110,12 +116,9 @@ class Plan(Planned):
                 q, q_pe = _select(q, where), None if q_pe is None else _select(q_pe, where)
             given = inputs if q_pe is None else inputs._replace(q_pe=q_pe)
             if launch.merge and lse is not None:
-                parts, part_lse = (
-                    out.new_empty((launch.count, *out.shape[1:])),
-                    lse.new_empty(launch.count, lse.shape[1]),
-                )
+                parts, part_lse = launch.parts.get(), launch.part_lse.get()
                 launch.kernel.run(q, given, parts, part_lse)
-                merge_into(out, lse, parts, part_lse, launch.merge, log2)
+                launch.merge(out, lse, parts, part_lse)
             elif where is None:
                 launch.kernel.run(q, given, out, lse)
             else:
@@ -126,7 +129,7 @@ class Plan(Planned):
                 lse.index_fill_(0, self._blind, -torch.inf)
         if lse is None or not want_lse:
             return None
-        return lse.mul_(np.log(2)) if log2 else lse
+        return lse.mul_(np.log(2)) if self.params.backend.log2_lse else lse
 
     def explain(self) -> list[str]:
         lines = [self.params.describe()]
@@ -164,16 +167,22 @@ class Plan(Planned):
         if run is not None and not np.count_nonzero(done[run]):
             done[run] = True
             return
-        tokens = launch.group.token_list()
+        params, tokens = self.params, launch.group.token_list()
         order = np.argsort(tokens, kind="stable")
         bounds: Ints = np.flatnonzero(np.diff(tokens[order], prepend=-1, append=-1))
         targets = tokens[order[bounds[:-1]]]
         index, *spec = launch.uploader(tokens, targets, done[targets], bounds, order)
-        most = len(tokens) - len(targets) + 1 if self.params.graph else int(np.diff(bounds).max())
-        launch.merge, launch.count = MergeSpec(spec[0], spec[1], spec[2], spec[3], most), len(tokens)
+        most = len(tokens) - len(targets) + 1 if params.graph else int(np.diff(bounds).max())
+        heads, size = params.num_heads, params.v_head_dim
+        launch.merge = merger(MergeSpec(spec[0], spec[1], spec[2], spec[3], most), heads, size, params.backend.log2_lse)
+        launch.parts.resize(len(tokens), heads, size)
+        launch.part_lse.resize(len(tokens), heads)
         if run is None:
             launch.queries = index
         done[targets] = True
+
+    def _scratch(self, dtype: torch.dtype) -> Scratch:
+        return Scratch(dtype, self._device, keep=not self.params.graph)  # a replay allocates nothing anyway
 
 
 def _select(tensor: torch.Tensor, where: slice | torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,16 @@
 """Merging attention over disjoint sets of keys, by log-sum-exp."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from attnmux.errors import InvalidInputError
 from attnmux.ops.dispatch import triton_twin
+
+Merge = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]  # out and lse; the parts' own
 
 
 def merge_states(
@@ -55,12 +58,16 @@ class MergeSpec(NamedTuple):
     most: int  # rows that one token can have
 
 
-def merge_into(
-    out: torch.Tensor, lse: torch.Tensor, parts: torch.Tensor, part_lse: torch.Tensor, spec: MergeSpec, log2: bool
+def merger(spec: MergeSpec, heads: int, size: int, log2: bool) -> Merge:
+    """A function that merges parts into `out` and `lse`, for any number of layers of one dtype."""
+    kernel = triton_twin("merge", spec.targets.device)
+    merge: Merge = kernel.merger(spec, heads, size, log2) if kernel else partial(_merge_into, spec, log2)
+    return merge
+
+
+def _merge_into(
+    spec: MergeSpec, log2: bool, out: torch.Tensor, lse: torch.Tensor, parts: torch.Tensor, part_lse: torch.Tensor
 ) -> None:
-    if kernel := triton_twin("merge", out.device):
-        kernel.merge_into(out, lse, parts, part_lse, spec, log2)
-        return
     targets, order, unit = spec.targets.long(), spec.order.long(), math.log(2) if log2 else 1.0
     owner = torch.arange(len(targets), device=out.device).repeat_interleave(spec.bounds.diff(), output_size=len(order))
     old = torch.where(spec.has_state[:, None] > 0, lse[targets] * unit, -math.inf)

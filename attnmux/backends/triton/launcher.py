@@ -1,6 +1,7 @@
 """Turning segments into the Triton kernel's work items, and launching it."""
 
 from math import gcd
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from attnmux.device import Uploader
 from attnmux.kvcache.storage import token_stride
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.kernels.launch import Launcher
+from attnmux.ops.kernels.launch import Launch, Launcher, relaunch
 
 _launch = Launcher(attend)
 
@@ -59,15 +60,21 @@ class TritonKernel(Kernel):
         heads = params.num_kv_heads, params.group_size, params.head_dim, width, align
         masks = group.causal, bool(group.window), params.soft_cap, params.bias
         self._tiles, self._constants = shape, (*heads, shape.queries, shape.keys, *masks)
+        self._known: dict[tuple[Any, ...], Launch | None] = {}  # by what may differ between a step's layers
 
     def run(self, q: torch.Tensor, inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> None:
         params = self.params
         if self._paged:
-            k, v, scales = inputs.k_pool, inputs.v_pool, (params.scale * inputs.k_scale, inputs.v_scale)
-            pages, pool = self._lists.pages, (params.page_size, *params.pool_steps, token_stride(k))
+            k, v, pages = inputs.k_pool, inputs.v_pool, self._lists.pages
+            scales = params.scale * inputs.k_scale, inputs.v_scale
         else:
-            k, v, scales, pages, pool = inputs.k, inputs.v, (params.scale, 1.0), None, None
+            k, v, pages, scales = inputs.k, inputs.v, None, (params.scale, 1.0)
         reach = inputs.bias.shape[1] // 2 if params.bias == "relative" and inputs.bias is not None else 0
         tensors = q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias
+        variant = q.stride(), k.stride(), v.stride(), reach, scales, lse is None
+        if relaunch(self._known.get(variant), self._grid, tensors):
+            return
         integers = *q.stride()[:2], *k.stride()[-3:-1], *v.stride()[-3:-1], self._window, reach
-        _launch(self.device, self._grid, tensors, integers, scales, (pool, *self._constants), *self._tiles[2:])
+        pool = (params.page_size, *params.pool_steps, token_stride(k)) if self._paged else None
+        constants = pool, *self._constants
+        self._known[variant] = _launch(self.device, self._grid, tensors, integers, scales, constants, *self._tiles[2:])

@@ -1,6 +1,7 @@
 """What all our Triton kernels share."""
 
 from collections.abc import Callable, Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -60,6 +61,15 @@ class Launcher:
             self._compiled.clear()
         launch = self._compiled[tuple(key)] = _bind(compiled, index, rest)
         return launch
+
+
+def relaunch(launch: Launch | None, grid: tuple[int, int, int], tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Repeats a launch that a `Launcher` returned, unless there is none or a tensor is misaligned."""
+    pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    if launch is None or gcd(16, *pointers) != 16:
+        return False
+    launch(grid, pointers)
+    return True
 
 
 @triton.jit

@@ -9,15 +9,21 @@ import triton
 import triton.language as tl
 
 from attnmux.arrays import next_power_of_2
-from attnmux.ops.kernels.launch import Launcher, wait_for_inputs
-from attnmux.ops.merge import MergeSpec
+from attnmux.ops.kernels.launch import Launch, Launcher, relaunch, wait_for_inputs
+from attnmux.ops.merge import Merge, MergeSpec
 
 
-def merge_into(
-    out: torch.Tensor, lse: torch.Tensor, parts: torch.Tensor, part_lse: torch.Tensor, spec: MergeSpec, log2: bool
-) -> None:
-    grid, constants, warps = _layout(spec.targets.shape[0], spec.most, *out.shape[1:], log2)
-    _launch(out.device, grid, (out, lse, parts, part_lse, *spec[:4]), (), (), constants, warps)
+def merger(spec: MergeSpec, heads: int, size: int, log2: bool) -> Merge:
+    grid, constants, warps = _layout(spec.targets.shape[0], spec.most, heads, size, log2)
+    indices = spec[:4]
+    known: Launch | None = None
+
+    def merge(*states: torch.Tensor) -> None:
+        nonlocal known
+        if not relaunch(known, grid, tensors := states + indices):
+            known = _launch(states[0].device, grid, tensors, (), (), constants, warps)
+
+    return merge
 
 
 @lru_cache(maxsize=256)
