@@ -67,11 +67,12 @@ class Uploader:
         return self._views
 
     def _lay_out(self, sizes: list[int]) -> None:
-        self._sizes = sizes
+        self._sizes = None  # until the allocation has succeeded
         self._starts = [0, *accumulate((size + 3) & ~3 for size in sizes)]  # kernels want 16-byte alignment
         with torch.inference_mode(False):
             self._buffer = torch.empty(self._starts[-1], dtype=self._dtype, device=self._device)
             self._views = [self._buffer[start : start + size] for start, size in zip(self._starts, sizes, strict=False)]
+        self._sizes = sizes
 
 
 class Scratch:

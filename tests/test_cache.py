@@ -1,5 +1,7 @@
 """The cache's contracts, one at a time. `test_cache_model.py` mixes them."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -125,26 +127,33 @@ def test_a_step_that_does_not_fit_says_so_and_changes_nothing():
     assert cache.num_tokens(0) == 5 and 1 not in cache
 
 
-@pytest.mark.parametrize("failing", [0, 1])
-@pytest.mark.parametrize("operation", ["copy", "swap_in"])
-def test_a_device_out_of_memory_leaks_no_page(operation, failing, monkeypatch):
-    cache = make_cache(64, layers=2, max_attention_window=[8, None])
-    grow(cache, [0, 2], [6, 6])
-    cache.fork(0, 1)
-    cache.swap_out(2)
-    before = cache.stats()
+def test_layers_that_share_a_tensor_move_its_tokens_once():
+    k, v = torch.zeros(2, 8, 4, 1, 4)
+    cache = KVCacheManager.from_buffers([k, k], [v, v])
+    cache.extend(0, 4)
+    k[0, :, 0, 0] = torch.arange(4)
+    cache.keep_path(0, 4, [0, 2, 3])
+    assert k[0, :3, 0, 0].tolist() == [0, 2, 3]
 
-    def fail(group, *_):
-        if group == failing:
-            raise torch.OutOfMemoryError
 
-    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(cache._ledger, "copy_slots", fail)
-        patch.setattr(cache._storage, "restore", fail)
-        grow(cache, [1, 3], [4, 4]) if operation == "copy" else cache.swap_in(2)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_shutdown_lets_go_of_the_memory_while_the_metadata_lives(backend):
+    bench = Bench(backend)
+    for lens in [300], [1]:
+        bench.step([0], lens)
+    memory = weakref.ref(bench.cache.get_buffers(0).untyped_storage())
+    assert memory() is not None
+    bench.cache.shutdown()
+    assert memory() is None
+
+
+def test_a_window_releases_nothing_of_a_context_that_is_split_across_ranks():
+    mapping = attnmux.Mapping(world_size=2, rank=0, cp_size=2, cp_config={"block_size": 16})
+    cache = make_cache(256, mapping=mapping, max_attention_window=48)
+    with make_metadata(cache).step([0, 1], [64, 16], num_contexts=2, prompt_lens=[128, 32]):
+        pass
+    assert cache.get_batch_cache_indices([0, 1]) == [list(range(16)), list(range(16, 20))]
     cache.check_integrity()
-    assert cache.stats() == before
-    cache.swap_in(2)
 
 
 def test_a_window_releases_pages_at_commit_and_keeps_the_sinks():

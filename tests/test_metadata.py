@@ -56,6 +56,25 @@ def test_a_step_rolls_back_on_any_exception(bench):
     bench.step([8], [1])
 
 
+def test_a_rollback_makes_other_metadata_for_its_pages_stale(bench):
+    other = make_metadata(bench.cache, request_ids=[8], seq_lens=[20], kv_cache_params=KVCacheParams(True, [90]))
+    with pytest.raises(KeyboardInterrupt), bench.metadata.step([8], [20]):
+        other.prepare()
+        raise KeyboardInterrupt
+    with pytest.raises(InvalidInputError, match="changed after prepare"):
+        bench.layer(*bench.draw(20), other)
+
+
+def test_a_star_context_fed_token_by_token_moves_on_to_each_new_block():
+    bench = Bench("VANILLA", mapping=attnmux.Mapping(cp_config={"block_size": 4, "cp_anchor_size": 1}))
+    layer = attnmux.StarAttention(0, bench.heads, bench.size, bench.kv_heads)
+    for _ in range(12):
+        inputs = bench.draw(1)
+        with bench.metadata.step([0], [1]):
+            out = layer(*inputs, bench.metadata, attention_input_type="context_only")
+        assert_close(out, bench.expect([0], [1], *inputs, star=(4, 1)))
+
+
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor, lambda x: torch.tensor(x, dtype=torch.int32)])
 def test_the_explicit_form_neither_allocates_nor_commits(bench, kind):
     bench.cache.add_dummy_requests([7, 8], [20, 1])

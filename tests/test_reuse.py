@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnmux
+from attnmux import PositionalEmbeddingParams
 from tests.helpers import make_cache, make_metadata
 
 PROMPT = list(range(13))  # three full pages, and one token to compute
@@ -164,6 +165,28 @@ def test_a_trees_path_is_reusable_but_the_tree_is_not():
     cache.keep_path(0, 5, [0, 2, 4])
     assert cache.match_prefix(PROMPT[:5] + drafts) == 4
     assert cache.match_prefix([*PROMPT[:5], 20, 22, 24, 0]) == 8
+
+
+@pytest.mark.parametrize(
+    ("layer", "window"),
+    [({}, 4), ({"attention_chunk_size": 8}, None), ({"pos_embd_params": PositionalEmbeddingParams("alibi")}, None)],
+)
+def test_a_path_is_not_reusable_where_distances_count_the_trees_other_nodes(layer, window):
+    cache, options = reusing(), {"layer": attnmux.VanillaAttention(0, 2, 8, **layer), "attention_window_size": window}
+    prefill(cache, 0, PROMPT[:5], **options)
+    feed(cache, 0, 5, attention_mask="custom", attention_mask_data=attnmux.tree_mask([-1, 0, 0, 1, 2], 5), **options)
+    cache.keep_path(0, 5, [0, 2, 4])
+    cache.record_tokens(0, [20, 22, 24])
+    assert cache.match_prefix([*PROMPT[:5], 20, 22, 24, 0]) == 4
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_rotation_that_follows_the_length_refuses_reuse(kind):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope = attnmux.RopeParams(8, scale_type=kind, max_positions=64, original_max_positions=16, **factors)
+    layer = attnmux.VanillaAttention(0, 2, 8, pos_embd_params=PositionalEmbeddingParams("rope_gpt_neox", rope))
+    with pytest.raises(attnmux.UnsupportedError, match=f"enable_block_reuse: {kind}"):
+        prefill(reusing(), 0, PROMPT, layer=layer)
 
 
 def test_a_request_that_is_swapped_in_publishes_its_pages_again():

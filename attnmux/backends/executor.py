@@ -55,9 +55,8 @@ class Plan(Planned):
         else:
             self._route(step)
         params = self.params
-        if not (
-            params.window or params.chunk or params.mask == "custom" or params.batch_invariant or self.reads_inputs
-        ):
+        jumps = params.window or params.chunk or (params.star and params.input_type == "context_only")
+        if not (jumps or params.mask == "custom" or params.batch_invariant or self.reads_inputs):
             self._steady = step.rows
 
     def _advance(self, last: Rows, step: Step) -> None:

@@ -180,6 +180,10 @@ class LayerSpec:
                 f"the cache has dtype {manager.dtype}, expected {expected} from "
                 + ("quant_config" if params.quantized else "q; an 8-bit cache needs a quant_config")
             )
+        if manager.config.enable_block_reuse and self.rope and self.rope.scale_type in ("dynamic", "longrope"):
+            raise UnsupportedError(
+                f"enable_block_reuse: {self.rope.scale_type} RoPE rotates a prefix according to its request's length"
+            )
         kept, sinks = manager._ledger.groups[pool.group].window, manager._ledger.sinks
         if kept and not (params.window and params.window <= kept and params.sink_tokens <= sinks):
             raise InvalidInputError(

@@ -29,9 +29,15 @@ def gather_beams(ledger: Ledger, rows: Ints, indirection: Ints) -> None:
     ]
     for group, rebuilds in zip(ledger.groups, work, strict=True):
         group.require(sum(int(rebuild.mixed.sum()) for rebuild in rebuilds))
-    for rebuilds in work:
+    rebuilds = [rebuild for each in work for rebuild in each]
+    try:
         for rebuild in rebuilds:
-            rebuild.apply()
+            rebuild.assemble()
+        for rebuild in rebuilds:
+            rebuild.switch()
+    finally:  # if a copy has failed, no table has changed
+        for rebuild in rebuilds:
+            rebuild.release()
     ledger.touch(rows)
 
 
@@ -47,16 +53,24 @@ class _Rebuild:
         self._sources = self._old[holders[:, filled], filled // size]  # [beams, pages, page size]
         self._released = (self._old == RELEASED).any(0)
         self.mixed = (self._sources != self._sources[..., :1]).any(-1) & ~self._released
+        self._assembled = np.zeros(0, np.int32)
 
-    def apply(self) -> None:
-        ledger, group, size = self._ledger, self._group, self._ledger.page_size
-        new = np.where(self._released, RELEASED, self._sources[..., 0])
-        new[self.mixed] = assembled = group.pool.take(int(self.mixed.sum()))
+    def assemble(self) -> None:
+        size = self._ledger.page_size
+        self._assembled = assembled = self._group.pool.take(int(self.mixed.sum()))
         tokens = self._tokens[self.mixed.nonzero()[1]]
         sources, targets = (pages * size + tokens % size for pages in (self._sources[self.mixed], assembled[:, None]))
-        ledger.copy_slots(group.index, sources[tokens < self._length], targets[tokens < self._length])
+        self._ledger.copy_slots([(self._group.index, sources[tokens < self._length], targets[tokens < self._length])])
+
+    def switch(self) -> None:
+        ledger, group = self._ledger, self._group
+        new = np.where(self._released, RELEASED, self._sources[..., 0])
+        new[self.mixed] = self._assembled
         for row, pages in zip(self._rows, new, strict=True):
             ledger.share(group, row, pages)
-        for pages in (assembled, *self._old):
+        for pages in self._old:
             group.pool.release(pages[pages != RELEASED])
         group.released[self._rows] = group.released[self._rows].max()
+
+    def release(self) -> None:
+        self._group.pool.release(self._assembled)

@@ -13,7 +13,7 @@ from attnmux.kvcache.pool import PagePool
 from attnmux.kvcache.tables import RELEASED, PageTables
 
 RequestId: TypeAlias = int | str
-CopySlots: TypeAlias = Callable[[int, Ints, Ints], None]  # layer group, source slots, target slots
+CopySlots: TypeAlias = Callable[[list[tuple[int, Ints, Ints]]], None]  # layer group, source slots, target slots
 
 
 class LayerGroup:

@@ -114,6 +114,7 @@ class KVCacheManager:
         self._prefixes = PrefixIndex(self._ledger)
         self._swap = SwapSpace(self._ledger, storage)
         self._admitted_tokens = self._reused_tokens = 0
+        self._counts_distances = False  # some layer has a window, chunk or bias, which count a tree's nodes by index
 
     # Reading
 
@@ -212,8 +213,8 @@ class KVCacheManager:
 
     def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
         """Of the last `num_draft` tokens, a speculation tree, keeps those at the rising indices `accepted`."""
-        dense = not (self.mapping and self.mapping.cp_config)
-        speculation.keep_path(self._ledger, self._prefixes, request_id, num_draft, accepted, dense)
+        causal = not (self._counts_distances or (self.mapping and self.mapping.cp_config))
+        speculation.keep_path(self._ledger, self._prefixes, request_id, num_draft, accepted, causal)
 
     def swap_out(self, request_id: RequestId) -> None:
         """Moves a request to pinned host memory and frees its pages, without waiting for the GPU."""

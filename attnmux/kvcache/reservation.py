@@ -72,6 +72,7 @@ class Reservation:
             group.pool.release(pages)
         ledger.slots[self.rows] = self._old_slots
         ledger.state[self.rows] = ledger.READY
+        ledger.touch(self.rows)
         for request_id in self._created:
             ledger.remove(request_id)
 
@@ -99,9 +100,10 @@ class Reservation:
         where = group.tables.start[self.rows[copied]] + index
         self._originals[-1] = originals = group.tables.entries[where]
         group.tables.write(where, pages)
+        self._ledger.touch(self.rows[copied])
         filled = np.minimum(self._old_slots[copied] - index * size, size)
         try:
-            self._ledger.copy_slots(group.index, ranges(originals * size, filled), ranges(pages * size, filled))
+            self._ledger.copy_slots([(group.index, ranges(originals * size, filled), ranges(pages * size, filled))])
         except BaseException:  # such as a device that is out of memory
             self.rollback()
             raise

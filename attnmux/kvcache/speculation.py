@@ -15,9 +15,9 @@ def rewind(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_tok
 
 
 def keep_path(
-    ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_draft: int, accepted: IntsLike, dense: bool
+    ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_draft: int, accepted: IntsLike, causal: bool
 ) -> None:
-    """`dense` says that the prefix index assumes causal attention, which is what a tree's path has had."""
+    """`causal` says that a tree's path has had the attention that the prefix index assumes."""
     row = ledger.row(request_id)
     count = _check_reach(ledger, row, num_draft, "num_draft")
     path = as_ints(accepted, "accepted", high=max(count - 1, 0))
@@ -30,7 +30,7 @@ def keep_path(
     if len(moved) and not ledger.remote_tail[row]:
         base = ledger.slots[row] - count
         _move(ledger, request_id, base + path[moved], base + moved)
-    trusted = dense and ledger.reusable[row] >= start
+    trusted = causal and ledger.reusable[row] >= start
     names = prefixes.cut(row, start)
     _drop(ledger, prefixes, row, count - len(path))
     ledger.reusable[row] += len(path) * trusted
@@ -64,5 +64,5 @@ def _move(ledger: Ledger, request_id: RequestId, sources: Ints, targets: Ints) -
     own = Reservation(ledger, ids, rows, ledger.slots[rows], targets[:1])
     own.take()
     own.commit(ledger.tokens[rows])
-    for group in ledger.groups:
-        ledger.copy_slots(group.index, ledger.locate(group, rows[0], sources), ledger.locate(group, rows[0], targets))
+    locate, row = ledger.locate, rows[0]
+    ledger.copy_slots([(each.index, locate(each, row, sources), locate(each, row, targets)) for each in ledger.groups])

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence, Sized
 from math import gcd
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -55,6 +56,7 @@ class Storage:
         self.streams = StreamOrder(self.device)
         self._tables: dict[int, torch.Tensor] = {}
         self._upload_changes = Uploader(self.device)
+        self.borrowers: WeakSet[Any] = WeakSet()  # of the pools' tensors
 
     @classmethod
     def allocate(
@@ -121,13 +123,17 @@ class Storage:
             raise UnsupportedError("these keys and values are separate tensors, which no one view can show; use them")
         return k.as_strided((k.shape[0], 2, *k.shape[1:]), (k.stride(0), distance, *k.stride()[1:]))
 
-    def copy_slots(self, group: int, sources: Ints, targets: Ints) -> None:
+    def copy_slots(self, moves: list[tuple[int, Ints, Ints]]) -> None:
+        """Reads all before it writes: layers may share a tensor, and it is the reading that can run out of memory."""
         self.streams.enter()
-        where = np.stack([*np.divmod(sources, self.page_size), *np.divmod(targets, self.page_size)]).astype(np.int64)
-        from_page, from_offset, to_page, to_offset = upload(where, self.device)
+        writes = []
         with torch.inference_mode():  # an engine's own tensors may have been made in it
-            for stack in self._stacks[group]:
-                stack[:, to_page, to_offset] = stack[:, from_page, from_offset]
+            for group, *slots in moves:
+                where = np.stack([part for each in slots for part in np.divmod(each, self.page_size)]).astype(np.int64)
+                from_page, from_offset, *to = upload(where, self.device)
+                writes += [(stack, to, stack[:, from_page, from_offset]) for stack in self._stacks[group]]
+            for stack, (page, offset), values in writes:
+                stack[:, page, offset] = values
 
     def save(self, group: int, pages: Ints) -> list[torch.Tensor]:
         """Copies pages to the host, after the work already queued and before any that is queued later."""
@@ -145,8 +151,7 @@ class Storage:
 
     def device_table(self, group: int, tables: PageTables) -> torch.Tensor:
         """The device's copy of `tables.entries`, brought up to date by uploading what changed."""
-        changes = tables.drain_changes()
-        if changes is None:
+        if (changes := tables.changes) is None:
             with torch.inference_mode(False):
                 self._tables[group] = upload(tables.entries.copy(), self.device)
         elif changes:
@@ -155,10 +160,15 @@ class Storage:
             where = where.take(np.arange(next_power_of_2(max(len(where), 64))), mode="clip").astype(np.int64)
             index, pages = self._upload_changes(where.view(np.int32), tables.entries[where])
             self._tables[group].scatter_(0, index.view(torch.int64), pages)
+        tables.forget_changes()  # only now, in case the upload fails
         return self._tables[group]
 
     def release(self) -> None:
         self.streams.enter()
+        for stack in (stack for group in self._stacks for stack in group if stack.is_cuda):
+            stack.record_stream(torch.cuda.current_stream(self.device))  # work may still be queued
+        for borrower in list(self.borrowers):
+            borrower._drop_pools()
         self.layers, self._stacks, self._tables = [None] * len(self.layers), [], {}
 
 

@@ -21,7 +21,7 @@ class PageTables:
         self._capacity = np.zeros(0, np.int64)
         self._end = 0
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # starts of unused runs, by size
-        self._changes: list[Ints] | None = None  # None: everything
+        self.changes: list[Ints] | None = None  # the entries written; None if it is cheaper to take them all
         self._num_changes = 0
 
     def add_rows(self, count: int) -> None:
@@ -44,21 +44,19 @@ class PageTables:
 
     def write(self, where: Ints, pages: Ints | int) -> None:
         self.entries[where] = pages
-        if self._changes is not None and len(where):
-            self._changes.append(where)
+        if self.changes is not None and len(where):
+            self.changes.append(where)
             self._num_changes += len(where)
             if self._num_changes > len(self.entries) // 4:
-                self._changes = None
+                self.changes = None
 
     def clear(self, row: int) -> None:
         if self._capacity[row]:
             self._spare[int(self._capacity[row])].append(int(self.start[row]))
             self.start[row] = self._capacity[row] = 0
 
-    def drain_changes(self) -> list[Ints] | None:
-        """The entries written since the last call; None if it is cheaper to take them all."""
-        changes, self._changes, self._num_changes = self._changes, [], 0
-        return changes
+    def forget_changes(self) -> None:
+        self.changes, self._num_changes = [], 0
 
     def _take_run(self, size: int) -> int:
         if self._spare[size]:
@@ -66,5 +64,5 @@ class PageTables:
         self._end += size
         if self._end > len(self.entries):
             self.entries = np.pad(self.entries, (0, next_power_of_2(self._end) - len(self.entries)))
-            self._changes = None
+            self.changes = None
         return self._end - size

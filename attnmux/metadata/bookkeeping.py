@@ -32,10 +32,11 @@ def commit(
     manager: KVCacheManager, reservation: Reservation, rows: Rows, layers: Iterable[PlanParams], mapping: Mapping
 ) -> None:
     reusable = manager.config.enable_block_reuse and not rows.shard and _reusable(manager, rows, layers, mapping)
-    manager._commit(reservation, rows.totals[: rows.num_real], reusable)
-    if shard := rows.shard:
-        ledger, held, count = manager._ledger, reservation.rows, rows.num_real
+    ledger, held, count = manager._ledger, reservation.rows, rows.num_real
+    if shard := rows.shard:  # first, or windows would release pages by positions that aren't this rank's
         ledger.context_len[held], ledger.remote_tail[held] = shard.context_lens[:count], not shard.stores_tail
+    manager._commit(reservation, rows.totals[:count], reusable)
+    if shard:
         anchor_pages = ceil_div(shard.share.anchor[:count], ledger.page_size)
         anchor_pages[: rows.num_contexts] = 0  # the anchor's copy goes at the first query
         for group in ledger.groups:

@@ -3,6 +3,7 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -90,7 +91,7 @@ class DecodeGraphs:
         collecting = gc.isenabled()
         gc.disable()  # collecting some other graph in mid-capture would invalidate this one
         try:
-            with torch.cuda.device(self._device), torch.cuda.graph(graph, pool=self._pool):
+            with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, _capture_stream(self._device)):
                 output = run()
         finally:
             if collecting:
@@ -102,3 +103,9 @@ class DecodeGraphs:
             return output
 
         return replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Torch's default is one stream for the process, on whichever device captured first."""
+    return torch.cuda.Stream(device)

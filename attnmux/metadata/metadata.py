@@ -92,6 +92,8 @@ class AttentionMetadata:
         self._token_checksum = 0  # for Star's ranks to compare, where the step's token ids are known
         self._handle = allocate((), torch.int64, torch.device("cpu")).fill_(number := next(_handles))
         BY_HANDLE[number] = self
+        if kv_cache_manager and not is_cuda_graph:  # a graph must keep the memory that a replay would write to
+            kv_cache_manager._storage.borrowers.add(self)
         owner = kv_cache_manager or workspace_buffer
         self._settle_on(resolve_device(None if owner is None else owner.device))
 
@@ -237,6 +239,9 @@ class AttentionMetadata:
         self._plans = PlanCache()
         self._bindings: dict[Hashable, Any] = {}  # what each layer has looked up for this metadata
         self._last: Step | None = None
+
+    def _drop_pools(self) -> None:
+        self._bindings.clear()
 
     def _latest(self) -> Step:
         if self._last is None:

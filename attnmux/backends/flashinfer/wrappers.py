@@ -87,13 +87,14 @@ class _WrapperKernel(Kernel):
     def _reserve(self, step: Step, floats: int, ints: int) -> None:
         if floats <= len(self._floats) and ints <= len(self._ints):
             return
-        self._floats = step.resources.workspace.get(floats)
-        if ints > len(self._ints):
-            self._ints = allocate(next_power_of_2(ints), torch.uint8, self.device)
+        workspace, schedule = step.resources.workspace.get(floats), self._ints
+        if ints > len(schedule):
+            schedule = allocate(next_power_of_2(ints), torch.uint8, self.device)
         with torch.inference_mode(False):
             # A new wrapper, as resetting a used one waits for its last plan to reach the GPU.
-            self._wrapper = self.wrapper_class(self._floats, "NHD", backend=self._name)
-            self._wrapper.reset_workspace_buffer(self._floats, self._ints)
+            wrapper = self.wrapper_class(workspace, "NHD", backend=self._name)
+            wrapper.reset_workspace_buffer(workspace, schedule)
+        self._wrapper, self._floats, self._ints = wrapper, workspace, schedule  # together, if nothing has failed
 
     def _plan_extras(self, group: Group, step: Step) -> None:
         params, segments = self.params, group.segments
