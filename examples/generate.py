@@ -86,8 +86,6 @@ def generate(
             request.pending.append(token)
             request.output.append(token)
             if token in stop or len(request.output) >= max_new_tokens:
-                if not paged.is_star:
-                    paged.cache.record_tokens(request_id, request.output)  # a later turn can reuse the answer too
                 paged.free(request_id)
                 running.remove(request)
                 full = False

@@ -1,6 +1,7 @@
 """Speculative decoding: guess some tokens, check them all in one step, and rewind the wrong ones.
 
-The guesses come from the text itself, so no second model is needed. The output is that of greedy decoding.
+The guesses come from the text itself, so no second model is needed. The output is that of greedy decoding,
+except where drafts reach past the original length of a model with dynamic or LongRoPE scaling.
 
 python examples/speculative.py --draft-tokens 4
 """

@@ -13,7 +13,7 @@ import transformers
 
 import attnmux
 from attnmux import InvalidInputError, MLAParams, PositionalEmbeddingParams, RopeParams, UnsupportedError
-from attnmux.metadata.model_config import attention_shapes, read_config
+from attnmux.metadata.model_config import _WITH_USUAL_THETA, attention_shapes, read_config
 from attnmux.testing import TOLERANCES, relative_error
 from attnmux.testing.positions import rotate
 
@@ -119,6 +119,43 @@ def test_rope_that_differs_by_layer_needs_the_layer_type():
         for layer_type in (None, "local"):
             with pytest.raises(InvalidInputError, match=r"layer_type must be one of .*sliding_attention"):
                 RopeParams.from_config(source, layer_type)
+
+
+def test_olmo_3_scales_only_its_full_layers():
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
+    fields = shipped("llama-3.1", model_type="olmo3", rope_scaling=yarn)
+    for kind, scaling in ("full_attention", "yarn"), ("sliding_attention", "none"):
+        assert RopeParams.from_config(fields, kind) == RopeParams.from_config(as_object(fields), kind)
+        assert RopeParams.from_config(fields, kind).scale_type == scaling
+
+
+def test_a_second_theta_for_unknown_layers_is_refused():
+    with pytest.raises(UnsupportedError, match="would ignore: compress_rope_theta"):
+        RopeParams.from_config(shipped("llama-3.1", compress_rope_theta=1.6e5))
+
+
+@pytest.mark.parametrize("family", ["jetmoe", "zamba2"])
+def test_a_head_size_under_another_name(family):
+    config = as_object({"model_type": family})
+    assert RopeParams.from_config(config).dim == attention_shapes(config).head_dim == config.head_dim
+
+
+@pytest.mark.parametrize("family", _WITH_USUAL_THETA.split())
+def test_an_omitted_theta_is_the_familys_default(family):
+    fields = {"model_type": family, "hidden_size": 4096, "num_attention_heads": 32}
+    assert RopeParams.from_config(fields).theta == RopeParams.from_config(as_object(fields)).theta
+
+
+@pytest.mark.parametrize("family", ["smollm3", "ernie4_5", "roberta"])
+def test_an_omitted_theta_is_not_guessed(family):
+    with pytest.raises(InvalidInputError, match="has no rope_theta"):
+        RopeParams.from_config({"model_type": family, "hidden_size": 4096, "num_attention_heads": 32})
+
+
+@pytest.mark.parametrize("fields", [{"mscale": 0.707}, {"mscale_all_dim": 1}, {"mscale": 0.707, "mscale_all_dim": 0}])
+def test_a_lone_mscale_is_ambiguous(fields):
+    with pytest.raises(UnsupportedError, match="only one of mscale and mscale_all_dim"):
+        RopeParams.from_config(scaled("qwen2.5-yarn", **fields))
 
 
 def quoted(value):

@@ -54,6 +54,7 @@ class Ledger:
         self.sinks = sinks
         self.max_rewind = max_rewind
         self.rows: dict[RequestId, int] = {}
+        self.notes: dict[int, dict[str, int]] = {}  # by row: what an integration knows about its history
         self.epoch = 0
         self.closed = False
         self.may_share = False  # until a page is shared, steps need not look for copies to make
@@ -127,6 +128,8 @@ class Ledger:
         for group in self.groups:
             self.share(group, copy, self.pages(group, row))
             group.released[copy] = group.released[row]
+        if row in self.notes:
+            self.notes[copy] = self.notes[row].copy()
         self.touch(row)
         return copy
 
@@ -138,6 +141,7 @@ class Ledger:
     def remove(self, request_id: RequestId) -> None:
         row, self._last_found = self.rows.pop(request_id), None
         self.truncate(row, 0)
+        self.notes.pop(row, None)
         for group in self.groups:
             group.tables.clear(row)
         for name in (*self._HISTORY, "state"):

@@ -273,7 +273,12 @@ class KVCacheManager:
                 raise InvalidInputError(f"request {request_id!r} was not admitted, so its prompt's ids are unknown")
             self._prefixes.record(row, tokens)
 
-    # For the metadata and the layers
+    # For the metadata, the layers and the integrations
+
+    def _notes(self, request_id: RequestId) -> dict[str, int]:
+        """Facts that follow a request's history through forks, and end with it. An unknown request has none."""
+        row = self._ledger.rows.get(as_request_id(request_id))
+        return {} if row is None else self._ledger.notes.setdefault(row, {})
 
     def _layer(self, layer_idx: int) -> LayerPool | None:
         self._ledger.check_open()

@@ -9,7 +9,7 @@ import numpy as np
 
 from attnmux.arrays import Ints
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.ledger import Ledger, RequestId
 from attnmux.kvcache.tables import RELEASED
 
 _TOKEN_BYTES = 8
@@ -76,6 +76,22 @@ class PrefixIndex:
         if self.trails[row].open:
             self.trails[row].tokens += token_ids.tobytes()
             self.publish(row)
+
+    def unnamed(self, request_id: RequestId, token_ids: Ints) -> Ints:
+        """Those of a request's next tokens that `record` has yet to get. The others must match their names."""
+        row = self._ledger.rows.get(request_id, 0)
+        trail, cached = self.trails.get(row), int(self._ledger.tokens[row])
+        if trail is None or len(trail) < cached:
+            return token_ids[:0]
+        named = trail.tokens[cached * _TOKEN_BYTES : (cached + len(token_ids)) * _TOKEN_BYTES]
+        if not token_ids.tobytes().startswith(named):
+            names = np.frombuffer(named, np.int64)
+            i = (names != token_ids[: len(names)]).argmax()
+            raise InvalidInputError(
+                f"token {cached + i} of request {request_id!r} was announced as {names[i]}, got {token_ids[i]}; "
+                f"its first {cached} tokens are cached, so give only the rest"
+            )
+        return token_ids[len(named) // _TOKEN_BYTES :]
 
     def publish(self, row: int) -> None:
         """Makes the pages findable that are now full, committed and named."""

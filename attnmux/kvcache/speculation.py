@@ -56,6 +56,8 @@ def _drop(ledger: Ledger, prefixes: PrefixIndex, row: int, count: int) -> None:
         prefixes.cut(row, ledger.tokens[row] - count)
         ledger.truncate(row, ledger.slots[row] - (0 if ledger.remote_tail[row] else count))
         ledger.tokens[row] -= count
+        if not ledger.tokens[row]:
+            ledger.notes.pop(row, None)
 
 
 def _move(ledger: Ledger, request_id: RequestId, sources: Ints, targets: Ints) -> None:

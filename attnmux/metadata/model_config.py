@@ -15,6 +15,9 @@ _MAX_FILE_BYTES = 2**26
 _SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _WITHOUT_ROPE = ("bert", "bloom", "gpt2", "gpt_bigcode", "gpt_neo", "mpt", "opt", "t5")
+# Families whose files may omit rope_theta and mean 10,000. For one that isn't listed, that would be a guess.
+_WITH_USUAL_THETA = """codegen deepseek_v2 deepseek_v3 falcon gemma gemma2 glm glm4 glm4_moe gpt_neox gptj granite llama
+    mistral nemotron olmo olmo2 persimmon phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe stablelm starcoder2"""
 _ROPE_KINDS = {"default": "none", "mrope": "none", "su": "longrope"} | {
     kind: kind for kind in ("linear", "dynamic", "llama3", "yarn", "longrope")
 }
@@ -48,7 +51,7 @@ _TYPES: dict[str, type] = {
     for kind, names in {
         int: """hidden_size head_dim num_attention_heads num_key_value_heads num_hidden_layers rotary_dim
             max_position_embeddings original_max_position_embeddings mrope_section sliding_window max_window_layers
-            q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim""",
+            attention_head_dim kv_channels q_lora_rank kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim""",
         float: """rope_theta rope_local_base_freq partial_rotary_factor factor attention_factor mscale mscale_all_dim
             beta_fast beta_slow low_freq_factor high_freq_factor short_factor long_factor attn_logit_softcapping""",
         bool: "truncate mrope_interleaved use_sliding_window multi_query new_decoder_architecture alibi",
@@ -69,7 +72,7 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "cohere llama4 mllama": {"rope_theta": 5e5},
     "gpt_oss": {"rope_theta": 1.5e5},
     "qwen3_vl qwen3_vl_moe": {"mrope_interleaved": True},
-    "gpt_neox qwen3_next stablelm": {"partial_rotary_factor": 0.25},
+    "gpt_neox qwen3_next qwen3_5 qwen3_5_moe stablelm": {"partial_rotary_factor": 0.25},
     "glm glm4 glm4_moe nemotron persimmon phi": {"partial_rotary_factor": 0.5},
     "falcon gpt_bigcode": {"multi_query": True},
     "bloom": {"alibi": True},
@@ -178,15 +181,18 @@ def _number(fields: Mapping[str, Any], name: str, default: Any = None) -> Any:
 
 
 def _head_dim(fields: Mapping[str, Any]) -> int:
-    if "head_dim" in fields:
-        return int(_number(fields, "head_dim"))
+    for name in ("head_dim", "attention_head_dim", "kv_channels"):
+        if name in fields:
+            return int(_number(fields, name))
     return int(_number(fields, "hidden_size") // _number(fields, "num_attention_heads"))
 
 
 def _with_defaults(source: Any) -> dict[str, Any]:
     fields = read_config(source)
     family = fields.get("model_type", "").removesuffix("_text")
-    return next((each for families, each in _FAMILY_DEFAULTS.items() if family in families.split()), {}) | fields
+    defaults = next((each for families, each in _FAMILY_DEFAULTS.items() if family in families.split()), {})
+    theta = {"rope_theta": 1e4} if not family or family in _WITH_USUAL_THETA.split() else {}
+    return theta | defaults | fields
 
 
 def rope_fields(source: Any, layer_type: str | None = None) -> dict[str, Any]:
@@ -212,7 +218,7 @@ def rope_fields(source: Any, layer_type: str | None = None) -> dict[str, Any]:
     dim = merged.get("qk_rope_head_dim") or merged.get("rotary_dim")
     result = {
         "dim": dim or int(_head_dim(fields) * _number(merged, "partial_rotary_factor", 1)),
-        "theta": merged.get("rope_theta"),
+        "theta": _number(merged, "rope_theta"),
         "scale_type": kind,
         "max_positions": fields.get("max_position_embeddings"),
         "mrope_section": own.get("mrope_section"),
@@ -222,6 +228,13 @@ def rope_fields(source: Any, layer_type: str | None = None) -> dict[str, Any]:
         # Phi-3 keeps the original length at the top level, and Transformers lets that one win.
         original = _number(own | fields, "original_max_position_embeddings", result["max_positions"])
         result["original_max_positions"] = original
+    if kind == "yarn" and "attention_factor" not in own:
+        mscale, all_dim = own.get("mscale", 1), own.get("mscale_all_dim", 0)
+        if (mscale, all_dim) != (1, 0) and not (own.get("mscale") and all_dim):
+            raise UnsupportedError(
+                "the configuration's YaRN has only one of mscale and mscale_all_dim, which Transformers ignores and "
+                "DeepSeek's own code applies; give both, or attention_factor"
+            )
     if kind == "longrope":
         if result["attention_factor"] is None and "factor" in own and original > 1:
             result["attention_factor"] = math.sqrt(1 + math.log(max(_number(own, "factor"), 1)) / math.log(original))
@@ -239,8 +252,11 @@ def _rope_section(fields: dict[str, Any], layer_type: str | None) -> dict[str, A
         raise InvalidInputError(f"the configuration's RoPE is per layer type, but {', '.join(loose)} is in none")
     if not by_type and "rope_local_base_freq" in fields:
         by_type = {"full_attention": section, "sliding_attention": {"rope_theta": fields["rope_local_base_freq"]}}
-    if not by_type:
-        return section
+    elif not by_type and fields.get("model_type") == "olmo3":  # its sliding layers are not scaled
+        plain = {name: value for name, value in section.items() if name == "rope_theta"}
+        by_type = {"full_attention": section, "sliding_attention": plain}
+    if not by_type:  # a second theta is for some kind of layer that we can't tell
+        return section | {name: value for name, value in fields.items() if name.endswith("_rope_theta")}
     if layer_type in by_type:
         return by_type[layer_type]
     first = next(iter(by_type.values()))

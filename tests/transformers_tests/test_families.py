@@ -120,6 +120,25 @@ def test_a_long_request_does_not_change_the_rotation_of_others(family, overrides
         assert_logits(paged.step({3: prompts[0][10:], 4: prompts[1], 5: prompts[0][12:]}), expected[[0, 1, 0]])
 
 
+@pytest.mark.parametrize("start", ["ingest", "admit"])
+def test_a_prompts_length_lasts_as_long_as_its_tokens(start):
+    model, prompt = tiny("phi3", original_max_position_embeddings=16, rope_parameters=LONGROPE), random_tokens(30)
+    as_long, as_short = eager_logits(model, prompt)[11], eager_logits(model, prompt[:8])[-1]
+    with PagedModel(model, max_tokens=256) as paged:
+        if start == "ingest":
+            paged.ingest({0: prompt})
+        else:
+            paged.admit(0, prompt)
+            paged.step({0: prompt})
+        paged.rewind(0, 20)
+        paged.step({1: [5]})
+        paged.reorder(torch.tensor([0, 1]), [0, 0])
+        assert_logits(paged.step({0: prompt[10:12], 1: prompt[10:12]}), as_long.expand(2, -1))
+        paged.rewind(0, 12)
+        paged.cache.free(1)
+        assert_logits(paged.step({0: prompt[:8], 1: prompt[:8]}), as_short.expand(2, -1))
+
+
 @pytest.mark.parametrize("family", ENCODER_DECODERS)
 def test_beams_share_the_cross_cache(family):
     model, tokens = tiny(family), random_tokens(4)

@@ -87,6 +87,25 @@ def test_common_masks_need_no_custom_kernel():
     assert (rows.causal, rows.window, rows.custom) == (True, 5, None)
 
 
+def test_a_t5_chunk_on_a_cache_may_end_in_padding():
+    ids = torch.tensor([random_tokens(8, 1), random_tokens(8, 2)])
+    mask = torch.arange(8) < torch.tensor([[6], [5]])
+
+    def chunk(model):
+        cache = model(ids, decoder_input_ids=ids[:, :4]).past_key_values
+        return model(ids, decoder_input_ids=ids[:, 4:], decoder_attention_mask=mask, past_key_values=cache).logits
+
+    assert_logits(chunk(switched(tiny("t5")))[mask[:, 4:]], chunk(tiny("t5"))[mask[:, 4:]])
+
+
+def test_autocast_is_as_close_to_float32_as_eager_attentions():
+    ids = torch.tensor([random_tokens(9)])
+    exact = tiny("llama")(ids).logits
+    with torch.autocast("cpu"):
+        ours, eager = ((model(ids).logits - exact).norm() for model in (switched(tiny("llama")), tiny("llama")))
+    assert 0 < ours < 2 * eager
+
+
 def test_training_is_refused():
     with pytest.raises(UnsupportedError, match="backward"):
         switched(tiny("llama"))(IDS, labels=IDS).loss.backward()

@@ -1,5 +1,7 @@
 """Models and inputs that PagedModel turns down, and what it leaves behind."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BartForCausalLM
@@ -133,6 +135,64 @@ def test_bad_steps_change_nothing():
             paged.encode({1: TOKENS})
         assert (paged.cache.stats().used_pages, paged.cache.stats().num_requests) == (before, 1)
         assert_logits(paged.step({0: torch.tensor(TOKENS[6:])}), expected[-1:])
+
+
+def test_pages_are_reused_only_under_the_tokens_that_filled_them():
+    model, prompt, answer = tiny("llama"), random_tokens(40), random_tokens(30, 1)
+    expected = eager_logits(model, prompt + answer)[-1:]
+    with PagedModel(model, max_tokens=512, enable_block_reuse=True) as paged:
+        paged.ingest({0: prompt[:17]})
+        assert paged.admit(1, prompt) == 16
+        for wrong, place in (prompt, 16), ([*prompt[16:30], (prompt[30] + 1) % VOCAB], 30):
+            with pytest.raises(InvalidInputError, match=f"token {place} of request 1 was announced as {prompt[place]}"):
+                paged.step({1: wrong})
+        paged.step({1: prompt[16:] + answer[:3]})
+        paged.step({1: [1, 2, 3]})
+        paged.rewind(1, 3)
+        paged.step({1: answer[3:]})
+        assert paged.admit(2, prompt + answer) == 64
+        assert_logits(paged.step({2: answer[24:]}), expected)
+
+
+def test_star_admits_no_prompt():
+    with PagedModel(tiny("llama"), "STAR", 64, Mapping(cp_config={"block_size": 16})) as paged:
+        with pytest.raises(InvalidInputError, match=r"ingest\(\), not admit"):
+            paged.admit(0, [1, 2, 3])
+        assert 0 not in paged.cache
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.train(),
+        lambda model: model.set_attn_implementation("sdpa"),
+        lambda model: model.resize_token_embeddings(VOCAB + 4, mean_resizing=False),
+        lambda model: model.half(),
+    ],
+)
+def test_a_model_that_changes_while_attached_is_refused(change):
+    with PagedModel(model := tiny("llama"), max_tokens=64) as paged:
+        change(model)
+        for call in paged.step, paged.ingest:
+            with pytest.raises(InvalidInputError, match="changed while it was attached"):
+                call({0: [1, 2]})
+        assert 0 not in paged.cache
+
+
+def test_a_model_never_stays_attached_with_nothing_to_detach():
+    model = tiny("llama")
+    before, paged = fingerprint(model), PagedModel(model, max_tokens=64)
+    with pytest.raises(InvalidInputError, match="cannot be copied"):
+        copy.deepcopy(model)
+    del paged
+    assert fingerprint(model) == before
+
+
+def test_steps_ignore_autocast():
+    expected = eager_logits(model := tiny("llama"), [1, 2, 3])[-1:]
+    with torch.autocast("cpu"), PagedModel(model, max_tokens=64) as paged:
+        logits = paged.step({0: [1, 2, 3]})
+    assert_logits(logits, expected)
 
 
 def test_bad_sources_change_nothing():

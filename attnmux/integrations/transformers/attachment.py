@@ -1,7 +1,7 @@
 """Deciding whether a model can run on pages, and holding its patches for as long as some `PagedModel` uses it."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ _ATTRIBUTE = "_attnmux_attachment"
 
 class Attachment:
     def __init__(self, model: Any) -> None:
-        self._patches = Patches(model)
+        self._model, self._patches = model, Patches(model)
         self._users = 0
         self.is_latent = model.config.model_type == "deepseek_v3"
         try:
@@ -38,6 +38,10 @@ class Attachment:
             reason = error if isinstance(error, UnsupportedError) else f"it fails on a packed batch with {error!r}"
             raise UnsupportedError(f"PagedModel cannot run {type(model).__name__}: {reason}") from error
         self.rope_follows_length = self._patches.rope_follows_length
+        self._state = self._read_state()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInputError("an attached model cannot be copied or pickled: detach() its PagedModel first")
 
     @classmethod
     def acquire(cls, model: Any) -> "Attachment":
@@ -51,6 +55,22 @@ class Attachment:
         self._users -= 1
         if not self._users:
             self._patches.undo()
+
+    def check_unchanged(self) -> None:
+        """Each of these would bypass the cache, or leave a graph with the old weights, and give no error."""
+        if changed := [name for name, value in self._read_state().items() if value != self._state[name]]:
+            raise InvalidInputError(
+                f"the model's {' and '.join(changed)} changed while it was attached: detach() first"
+            )
+
+    def _read_state(self) -> dict[str, Any]:
+        model = self._model
+        return {
+            "training mode": model.training,
+            "attn_implementation": model.config._attn_implementation,
+            "head": model.get_output_embeddings(),
+            "weights' address": model.get_input_embeddings().weight.data_ptr(),
+        }
 
 
 def _check_config(model: Any) -> None:

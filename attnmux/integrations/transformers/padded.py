@@ -30,7 +30,7 @@ def rows_of(mask: Any, batch: int, q_len: int, k_len: int, relative: bool) -> Ro
     visible = _as_bool(mask, q_len, k_len).expand(batch, q_len, k_len)
     keys, queries = visible.any(1), visible.any(2)
     if relative:
-        queries = queries & keys[:, _first_query(visible, keys) :][:, :q_len]
+        queries = queries & keys[:, _first_query(visible) :][:, :q_len]
     visible = visible & queries[:, :, None]
     q_counts, k_counts = queries.sum(1), keys.sum(1)
     rows = Rows(q_counts.tolist(), k_counts.tolist())
@@ -52,10 +52,14 @@ def rows_of(mask: Any, batch: int, q_len: int, k_len: int, relative: bool) -> Ro
     return rows
 
 
-def _first_query(visible: Tensor, keys: Tensor) -> int:
-    """Where the first query's own key lies in self attention: a static cache has empty slots after the last."""
+def _first_query(visible: Tensor) -> int:
+    """Where the first query's own key lies in self attention. Padding, or a static cache's empty slots, may follow."""
     q_len, k_len = visible.shape[1:]
-    return 0 if q_len == k_len else max(int(keys.any(0).nonzero().max()) + 1 - q_len, 0)
+    if q_len >= k_len:
+        return 0
+    places = torch.arange(k_len, device=visible.device)
+    last_seen = (visible.any(0) * places).amax(1)  # for a real query, its own key
+    return min(int((last_seen - places[:q_len]).max()), k_len - q_len)
 
 
 def _as_bool(mask: Any, q_len: int, k_len: int) -> Tensor:

@@ -1,8 +1,10 @@
 """A Hugging Face model on packed batches and a paged cache."""
 
+import weakref
 import zlib
 from collections import abc
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,13 +12,13 @@ import torch
 from torch import Tensor
 
 from attnmux import KvCacheConfig, KVCacheManager, Mapping, StarAttention, get_attention_backend, star_partition
-from attnmux.arrays import Ints, IntsLike, as_int, as_ints
+from attnmux.arrays import Ints, IntsLike, as_int, as_ints, indptr
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.probe import feature_shape
 from attnmux.integrations.transformers.runner import Runner
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ledger import RequestId, as_request_id
 
 _LAYER_OPTIONS = ("quant_config", "batch_invariant", "inner_backend")
 
@@ -58,8 +60,8 @@ class PagedModel:
         )
         self.model, self.mapping = model, mapping
         self.is_star = issubclass(layer_class, StarAttention)
-        self._prompt_lens: dict[RequestId, int] = {}  # kept only where the rotation depends on the length
         self._attachment = Attachment.acquire(model)
+        self._release = weakref.finalize(self, self._attachment.release)  # also if this is dropped without detach()
         try:
             self._check_combination(config)
             self._open: Runner | None = Runner(
@@ -74,7 +76,7 @@ class PagedModel:
                 cuda_graphs=cuda_graphs,
             )
         except BaseException:
-            self._attachment.release()
+            self._release()
             raise
         self._vocab_size: int = model.get_input_embeddings().weight.shape[0]
 
@@ -112,14 +114,22 @@ class PagedModel:
 
         `all_logits` gives one row for every token instead. A step that raises changes nothing.
         """
-        runner = self._runner
+        runner, cache = self._checked_runner(), self.cache
         ids, flat, lens = self._read(tokens, "tokens", self._vocab_size)
         self._check_encoded(ids)
         whole: list[int] = []
         if self._attachment.rope_follows_length:
             totals = (runner.num_tokens(i) + n for i, n in zip(ids, lens.tolist(), strict=True))
-            whole = [max(total, self._prompt_lens.get(i, 0)) for i, total in zip(ids, totals, strict=True)]
-        return runner.step(ids, flat, lens, all_logits, whole)
+            whole = [max(total, cache._notes(i).get("prompt_len", 0)) for i, total in zip(ids, totals, strict=True)]
+        unnamed = {}
+        if cache.config.enable_block_reuse:  # a page under the wrong ids would be served to other requests
+            spans = zip(ids, pairwise(indptr(lens).tolist()), strict=True)
+            unnamed = {i: cache._prefixes.unnamed(i, flat[start:end]) for i, (start, end) in spans}
+        logits = runner.step(ids, flat, lens, all_logits, whole)
+        for request_id, token_ids in unnamed.items():
+            if len(token_ids):
+                cache.record_tokens(request_id, token_ids)
+        return logits
 
     def ingest(
         self,
@@ -133,23 +143,22 @@ class PagedModel:
 
         On STAR this is phase 1, and each rank computes only its share. `progress(done, total)` follows every chunk.
         """
-        runner, chunk_size = self._runner, as_int(chunk_size, "chunk_size", 1)
+        runner, chunk_size = self._checked_runner(), as_int(chunk_size, "chunk_size", 1)
         if self.cross_cache is not None:
             raise InvalidInputError("an encoder-decoder takes its source in encode(), and decoder tokens in step()")
         ids, flat, lens = self._read(contexts, "contexts", self._vocab_size)
         self._check_new(ids, "contexts")
-        whole = dict(zip(ids, lens.tolist(), strict=True))
+        whole = dict(zip(ids, np.split(flat, lens.cumsum()[:-1]), strict=True))
         try:
             shares = {}
-            for request_id, context in zip(ids, np.split(flat, lens.cumsum()[:-1]), strict=True):
+            for request_id, context in whole.items():
                 if self.mapping is not None and self.mapping.cp_size > 1:
                     shares[request_id] = context[star_partition(len(context), self.mapping).numpy()]
-                    runner.context_checksums[request_id] = zlib.crc32(context.tobytes())
                 else:
                     shares[request_id] = context[self.cache.admit(request_id, context, namespace=namespace) :]
             done, total = 0, sum(map(len, shares.values()))
             for chunks in _chunked(shares, chunk_size):
-                runner.ingest(list(chunks), list(chunks.values()), [whole[i] for i in chunks])
+                runner.ingest(list(chunks), list(chunks.values()), [len(whole[i]) for i in chunks])
                 done += sum(map(len, chunks.values()))
                 if progress is not None:
                     progress(done, total)
@@ -157,15 +166,16 @@ class PagedModel:
             for request_id in ids:
                 if request_id in self.cache:
                     self.free(request_id)
-                runner.context_checksums.pop(request_id, None)
             raise
+        for request_id, context in whole.items():
+            self.cache._notes(request_id).update(prompt_len=len(context), checksum=zlib.crc32(context.tobytes()))
 
     def encode(self, sources: abc.Mapping[Any, Any]) -> None:
         """Starts requests of an encoder-decoder: runs the encoder and fills the cross cache, once for each.
 
         A source is token ids, or for Whisper `[mel bins, frames]` features.
         """
-        runner, model = self._runner, self.model
+        runner, model = self._checked_runner(), self.model
         if self.cross_cache is None:
             raise InvalidInputError(f"encode needs an encoder-decoder, got {type(model).__name__}")
         if model.config.model_type == "whisper":
@@ -183,22 +193,20 @@ class PagedModel:
         """Announces a prompt that `step` will bring, and says how many of its tokens are cached: leave those out."""
         if self.cross_cache is not None:
             raise InvalidInputError("an encoder-decoder's requests start with encode(), not admit()")
+        if self.is_star:
+            raise InvalidInputError("on STAR, cached prefixes are contexts: start requests with ingest(), not admit()")
         cached = self.cache.admit(request_id, token_ids, namespace=namespace)
-        if self._attachment.rope_follows_length:
-            self._prompt_lens[request_id] = len(token_ids)
+        self.cache._notes(request_id)["prompt_len"] = len(token_ids)
         return cached
 
     def fork(self, parent: RequestId, child: RequestId) -> None:
         for cache in self._caches:
             cache.fork(parent, child)
-        self._inherit({child: parent})
 
     def reorder(self, request_ids: Sequence[RequestId], parents: IntsLike) -> None:
         """Beam `b` continues the history of `request_ids[parents[b]]`."""
         for cache in self._caches:
             cache.reorder(request_ids, parents)
-        ids = list(request_ids)
-        self._inherit({child: ids[parent] for child, parent in zip(ids, as_ints(parents, "parents"), strict=True)})
 
     def rewind(self, request_id: RequestId, num_tokens: int) -> None:
         self.cache.rewind(request_id, num_tokens)
@@ -213,8 +221,6 @@ class PagedModel:
     def free(self, request_id: RequestId) -> None:
         for cache in self._caches:
             cache.free(request_id)
-        for notes in self._notes:
-            notes.pop(request_id, None)
 
     def detach(self) -> None:
         """Gives the model its own attention back, and lets go of the caches."""
@@ -222,7 +228,7 @@ class PagedModel:
             for cache in self._caches:
                 cache.shutdown()
             self._open = None
-            self._attachment.release()
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -236,18 +242,14 @@ class PagedModel:
             raise InvalidInputError("this PagedModel was detached")
         return self._open
 
+    def _checked_runner(self) -> Runner:
+        runner = self._runner
+        self._attachment.check_unchanged()
+        return runner
+
     @property
     def _caches(self) -> list[KVCacheManager]:
         return [self.cache] if self.cross_cache is None else [self.cache, self.cross_cache]
-
-    @property
-    def _notes(self) -> tuple[dict[RequestId, int], ...]:
-        """What is kept about a request's history, besides its pages."""
-        return self._prompt_lens, self._runner.context_checksums
-
-    def _inherit(self, parents: dict[RequestId, RequestId]) -> None:
-        for notes in filter(None, self._notes):
-            notes.update({child: notes.get(parent, 0) for child, parent in parents.items()})
 
     @staticmethod
     def _read(requests: abc.Mapping[Any, IntsLike], name: str, vocab_size: int) -> tuple[list[RequestId], Ints, Ints]:
@@ -280,7 +282,7 @@ class PagedModel:
 def _keys(requests: Any, name: str) -> list[RequestId]:
     if not isinstance(requests, abc.Mapping) or not requests:
         raise InvalidInputError(f"{name} must be a dict with at least one request id, got {requests!r:.80}")
-    return list(requests)
+    return [each if type(each) is int else as_request_id(each) for each in requests]
 
 
 def _chunked(shares: dict[RequestId, Ints], size: int) -> Iterator[dict[RequestId, Ints]]:

@@ -39,18 +39,18 @@ class Pass:
                 # The model skips cross attention without encoder states. This token's keys are thrown away.
                 encoded = torch.zeros(1, model.config.d_model, dtype=model.dtype, device=tokens.device)
             inputs = {"decoder_input_ids": tokens[None], "encoder_outputs": (encoded[None],)}
-        logits: Tensor = self._call(model, use_cache=False, **inputs).logits
+        logits: Tensor = self._call(model, tokens.device, use_cache=False, **inputs).logits
         return logits[0]
 
     def encode(self, model: Any, inputs: Tensor) -> Tensor:
         """Packed encoder states, for packed tokens `[1, tokens]` or for a batch of audio features."""
-        states: Tensor = self._call(model.get_encoder(), inputs).last_hidden_state
+        states: Tensor = self._call(model.get_encoder(), inputs.device, inputs).last_hidden_state
         return states.flatten(0, 1)
 
-    def _call(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         previous = _CURRENT.set(self)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):  # the cache has the model's dtype
                 return module(*args, return_dict=True, **kwargs)
         finally:
             _CURRENT.reset(previous)

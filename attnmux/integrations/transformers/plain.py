@@ -68,6 +68,8 @@ def attention(
     if unknown := unknown_tensors(keywords, *["position_bias"] * hasattr(module, "has_relative_attention_bias")):
         raise UnsupportedError(f"{name} passes {', '.join(unknown)} to its attention, which attnmux cannot honour")
     owner = _bias_owner(module, keywords.get("position_bias"))
+    if torch.is_autocast_enabled(device_type := query.device.type):  # as SDPA does; RoPE leaves q and k in float32
+        query, key, value = (x.to(torch.get_autocast_dtype(device_type)) for x in (query, key, value))
     (batch, _, q_len, _), k_len = query.shape, key.shape[2]
     if attention_mask is not None:
         known = getattr(attention_mask, "attnmux_rows", {})

@@ -49,7 +49,6 @@ class Runner:
         self._encoder = Stack(backend, attachment.layout.encoder, {**layer_options, "quant_config": None}, False, False)
         self._max_graph_tokens = config.max_rewind_tokens + 1
         self._graphs: dict[int, DecodeGraphs] = {}  # by tokens per row
-        self.context_checksums: dict[RequestId, int] = {}  # of the contexts that are split across ranks
         self.eager_reason = self._why_eager(mapping) if cuda_graphs else "cuda_graphs=False"
 
         sites = self._decoder.self_sites
@@ -100,7 +99,7 @@ class Runner:
             counts = {"num_contexts": int((kinds == 0).sum())}
         rows = [(int(lens[i]), whole[i]) for i in order] if whole else []
         if self.metadata.mapping.cp_size > 1:
-            contexts = [self.context_checksums.get(ids[i], 0) for i in order]
+            contexts = [self.cache._notes(ids[i]).get("checksum", 0) for i in order]
             self.metadata._token_checksum = zlib.crc32(np.concatenate([tokens[sources], contexts]).tobytes())
         with self.metadata.step([ids[i] for i in order], lens[order], **counts):
             return self._decode(tokens[sources], keep, rows, int(lens[kinds == 0].sum()))
