@@ -13,7 +13,8 @@ import transformers
 
 import attnmux
 from attnmux import InvalidInputError, MLAParams, PositionalEmbeddingParams, RopeParams, UnsupportedError
-from attnmux.metadata.model_config import _WITH_USUAL_THETA, attention_shapes, read_config
+from attnmux.metadata.config_reader import read_config
+from attnmux.metadata.model_config import _WITH_USUAL_THETA, attention_shapes
 from attnmux.testing import TOLERANCES, relative_error
 from attnmux.testing.positions import rotate
 
