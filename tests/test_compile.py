@@ -161,3 +161,18 @@ def test_inductor_on_the_gpu_through_auto():
     model = Model("AUTO", 128).to("cuda", torch.bfloat16)
     options = {"emulate_precision_casts": True}  # so that the code around attention rounds as eager code does
     compare(model, torch.compile(model, fullgraph=True, dynamic=True, options=options), 1, 128, torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"output": torch.zeros(4, 16, dtype=torch.int32)},
+        {"output": torch.zeros(16, 4)},
+        {"output": torch.zeros(4, 16), "out_scale": 2.0},
+    ],
+)
+def test_compiled_calls_check_their_output(options):
+    layer, metadata = attnmux.VanillaAttention(0, 2, 8), make_metadata()
+    compiled = torch.compile(lambda qkv: layer(qkv, None, None, metadata, **options), fullgraph=True)
+    with metadata.step(None, [4]), pytest.raises(InvalidInputError, match="output must be"):
+        compiled(torch.randn(4, 48))

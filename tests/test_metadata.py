@@ -6,6 +6,8 @@ import pickle
 import subprocess
 import sys
 import weakref
+from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -54,6 +56,75 @@ def test_a_step_rolls_back_on_any_exception(bench):
         raise KeyboardInterrupt
     assert bench.cache.stats() == before and 7 not in bench.cache
     bench.step([8], [1])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_prepare_inherits_nothing_from_a_step(bench, fails):
+    metadata = bench.metadata
+    with suppress(KeyError), metadata.step([7], [1], num_contexts=1, prompt_lens=[1], position_ids=[55]):
+        if fails:
+            raise KeyError
+    bench.cache.extend(8, 1)
+    metadata.request_ids, metadata.seq_lens, metadata.kv_cache_params = [8], [1], KVCacheParams(True, [90])
+    metadata.prepare()
+    assert (metadata.positions.tolist(), metadata.num_contexts, metadata.prompt_lens) == ([90], None, None)
+
+
+def test_prepare_needs_every_token_extended_even_within_a_page(bench):
+    metadata = make_metadata(bench.cache, request_ids=[8], seq_lens=[1], kv_cache_params=KVCacheParams(True, [90]))
+    with pytest.raises(InvalidInputError, match="needs 91 tokens, but request 8 has 90; extend"):
+        metadata.prepare()
+
+
+def test_cross_metadata_must_be_for_the_same_requests():
+    cache, encoded = make_cache(), make_cache(cache_type=CacheType.CROSS)
+    metadata = make_metadata(cache, cross=(cross := make_metadata(encoded)))
+    with metadata.step(["a", "b"], [2, 2], seq_lens_kv=[3, 3]):
+        pass
+    metadata.request_ids, metadata.seq_lens, metadata.kv_cache_params = ["a", "b"], [1, 1], KVCacheParams(True, [1, 1])
+    cross.seq_lens_kv, cross.kv_cache_params = [0, 0], KVCacheParams(True, [3, 3])
+    for cross.request_ids, cross.seq_lens in (["b", "a"], [1, 1]), (["a", "b"], [2, 0]):
+        with pytest.raises(InvalidInputError, match="like its parent"):
+            metadata.prepare()
+        with pytest.raises(InvalidInputError, match="not prepared"):
+            attnmux.VanillaAttention(0, 2, 8)(torch.zeros(2, 16), None, None, cross)
+    cross.seq_lens = [1, 1]
+    metadata.prepare()
+
+    cache.fork("a", "beam")
+    with pytest.raises(InvalidInputError, match="'beam' has cached tokens but is not in the cross"):
+        metadata.step(["a", "beam"], [1, 1]).__enter__()
+    encoded.fork("a", "beam")
+    with metadata.step(["a", "beam", "no encoder"], [1, 1, 1]):
+        assert list(cross.kv_cache_params.num_cached_tokens_per_seq) == [3, 3, 0]
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_what_owns_buffers_refuses_to_be_copied(bench, clone):
+    for each in bench.cache, bench.metadata, make_metadata():
+        with pytest.raises(attnmux.UnsupportedError, match="cannot be copied or pickled"):
+            clone(each)
+
+
+def test_graph_metadata_outlives_a_failure_that_also_stops_its_padding(bench):
+    graph = bench.metadata.create_cuda_graph_metadata(1)
+    bench.layer(*bench.draw(1), graph)
+    failure = mock.patch.object(bench.layer.kernel, "plan", side_effect=torch.OutOfMemoryError)
+    with failure, pytest.raises(torch.OutOfMemoryError), graph.step([8], [1]):
+        pass
+    with graph.step([8], [1]):
+        check_forward(bench, graph, [8], [1])
+
+
+def test_star_rotates_a_chunk_by_its_whole_context_on_any_number_of_ranks():
+    rope = attnmux.RopeParams(8, scale_type="dynamic", scale=4, max_positions=16)
+    layer = attnmux.StarAttention(0, 2, 8, pos_embd_params=attnmux.PositionalEmbeddingParams("rope_gpt_neox", rope))
+    qkv, outputs = torch.randn(32, 48), []
+    for ranks, count in (1, 32), (1, 16), (2, 16):
+        metadata = make_metadata(make_cache(), mapping=attnmux.Mapping(ranks, 0, 1, ranks, {"block_size": 8}))
+        with metadata.step([0], [count], num_contexts=1, prompt_lens=[32]):
+            outputs.append(layer(qkv[:count], None, None, metadata)[:16])
+        assert_close(outputs[-1], outputs[0])
 
 
 def test_a_rollback_makes_other_metadata_for_its_pages_stale(bench):

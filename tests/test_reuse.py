@@ -180,6 +180,15 @@ def test_a_path_is_not_reusable_where_distances_count_the_trees_other_nodes(laye
     assert cache.match_prefix([*PROMPT[:5], 20, 22, 24, 0]) == 4
 
 
+@pytest.mark.parametrize("grow", [lambda c: c.extend(0, 13), lambda c: feed(c, 0, 13, attention_mask="full")])
+def test_a_path_is_reusable_only_if_a_step_wrote_it_as_a_tree(grow):
+    cache = reusing()
+    cache.admit(0, PROMPT)
+    grow(cache)
+    cache.keep_path(0, 13, range(13))
+    assert cache.match_prefix(PROMPT) == 0
+
+
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
 def test_a_rotation_that_follows_the_length_refuses_reuse(kind):
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}

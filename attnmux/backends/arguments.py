@@ -160,11 +160,7 @@ def check_out_scale(scale: Any, device: torch.device) -> None:
         )
 
 
-def writable_output(
-    output: Any, shape: tuple[int, int, int], dtype: torch.dtype, inputs: Sequence[torch.Tensor]
-) -> torch.Tensor | None:
-    """`output` as `shape`, or None if kernels cannot write it directly."""
-    device = inputs[0].device
+def check_output(output: Any, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
     if not (
         isinstance(output, torch.Tensor)
         and output.shape in (shape, (shape[0], shape[1] * shape[2]))
@@ -176,6 +172,13 @@ def writable_output(
             f"output must be a writable [{shape[0]}, {shape[1] * shape[2]}] {dtype} tensor on {device}, "
             f"got {describe(output)}"
         )
+
+
+def writable_output(
+    output: torch.Tensor, shape: tuple[int, int, int], dtype: torch.dtype, inputs: Sequence[torch.Tensor]
+) -> torch.Tensor | None:
+    """`output` as `shape`, or None if kernels cannot write it directly."""
+    check_output(output, shape, dtype, inputs[0].device)
     memory = output.untyped_storage().data_ptr()
     if dtype != inputs[0].dtype or not output.is_contiguous() or output.data_ptr() % 16:
         return None

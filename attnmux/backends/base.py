@@ -244,8 +244,6 @@ class AttentionBackend(LayerSpec):
         params = self._choose(replace(params, graph=metadata.is_cuda_graph), metadata)
         if params not in metadata._plans and is_capturing(step.device):
             raise InvalidInputError("cannot plan during CUDA graph capture: run each layer once before capturing")
-        if manager and (params.window or params.chunk or params.bias):
-            manager._counts_distances = True
         plans: dict[Hashable, Any] = metadata._plans
         tables = []
         if self.rope:

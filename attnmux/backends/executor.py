@@ -143,9 +143,10 @@ class Plan(Planned):
     def _check(self, step: Step, first: int, last: int) -> None:
         params, rows, manager = self.params, step.rows, step.resources.manager
         if params.latent == "context" and (rows.cached[first:last].any() or rows.shard):
+            place = "within num_contexts, with context_only or mixed" if params.star else "after num_contexts"
             raise InvalidInputError(
                 "MLA's context layer has no expanded keys for cached tokens: give a row that continues on the cache "
-                "to the generation layer, and count it after num_contexts"
+                f"to the generation layer, and count it {place}"
             )
         if params.mask == "custom":
             self.mask_size = int(rows.q_lens[first:last] @ rows.totals[first:last])

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from attnmux.backends.arguments import Call
+from attnmux.backends.arguments import Call, check_output
 from attnmux.device import allocate
 from attnmux.errors import UnsupportedError
 from attnmux.metadata.metadata import BY_HANDLE, AttentionMetadata
@@ -37,6 +37,7 @@ def attention(
     latent_cache: torch.Tensor | None,
     q_pe: torch.Tensor | None,
     qkv_bias: torch.Tensor | None,
+    output: torch.Tensor | None,  # only checked: an error raised while tracing would not reach the caller
     out_scale: torch.Tensor | None,
     mask: str | None,
     window: int | None,
@@ -46,6 +47,9 @@ def attention(
     value_size: int,
     return_lse: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if output is not None:
+        dtype = q.dtype if out_scale is None else torch.float8_e4m3fn
+        check_output(output, (q.shape[0], num_heads, value_size), dtype, q.device)
     masks = mask_data if masks_are_listed else next(iter(mask_data), None)
     tensors = sinks, relative_bias, latent_cache, q_pe, qkv_bias, out_scale
     call = Call(q, k, v, masks, *tensors, mask, window, input_type, return_lse)
@@ -70,7 +74,7 @@ def traced(layer: Any, metadata: AttentionMetadata, call: Call, output: torch.Te
     mask, input_type = (getattr(option, "value", option) for option in (call.mask, call.input_type))
     options = mask, call.window, input_type, listed, layer.num_heads, layer.v_head_dim, call.return_lse
     with torch.no_grad():
-        out, lse = attention(metadata._handle, layer._handle, *tensors, scale, *options)
+        out, lse = attention(metadata._handle, layer._handle, *tensors, output, scale, *options)
     if torch.is_grad_enabled() and (tracked := [x for x in call.tensors() if x.requires_grad]):
         out, lse = _inference_only(out, tracked), _inference_only(lse, tracked)
     if output is not None:

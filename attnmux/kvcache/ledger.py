@@ -39,10 +39,11 @@ class Ledger:
     context_len: Ints  # of a context that is split across ranks, else 0
     remote_tail: Ints  # 1 if another rank stores the tokens after that context
     reusable: Ints  # leading tokens that committed steps wrote in the way that the prefix index assumes
+    tree_end: Ints  # leading tokens that are reusable, or would be as a path of a tree
     reused: Ints  # leading tokens that came from the prefix index
     changed: Ints  # the `epoch` at which the request last lost or shared a page
     state: Ints
-    _HISTORY = ("tokens", "slots", "context_len", "remote_tail", "reusable", "reused")
+    _HISTORY = ("tokens", "slots", "context_len", "remote_tail", "reusable", "tree_end", "reused")
     READY, STEPPING, SWAPPED = range(3)
 
     def __init__(

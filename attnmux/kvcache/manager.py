@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
 
 from attnmux.arrays import Bools, Ints, IntsLike, as_array, as_int, as_ints
 from attnmux.device import resolve_device
-from attnmux.errors import AttnmuxError, InvalidInputError
+from attnmux.errors import AttnmuxError, InvalidInputError, UnsupportedError
 from attnmux.kvcache import speculation
 from attnmux.kvcache.beams import gather_beams
 from attnmux.kvcache.config import CacheType, KvCacheConfig
@@ -114,7 +114,9 @@ class KVCacheManager:
         self._prefixes = PrefixIndex(self._ledger)
         self._swap = SwapSpace(self._ledger, storage)
         self._admitted_tokens = self._reused_tokens = 0
-        self._counts_distances = False  # some layer has a window, chunk or bias, which count a tree's nodes by index
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a KVCacheManager cannot be copied or pickled; `fork` copies a request")
 
     # Reading
 
@@ -213,8 +215,7 @@ class KVCacheManager:
 
     def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
         """Of the last `num_draft` tokens, a speculation tree, keeps those at the rising indices `accepted`."""
-        causal = not (self._counts_distances or (self.mapping and self.mapping.cp_config))
-        speculation.keep_path(self._ledger, self._prefixes, request_id, num_draft, accepted, causal)
+        speculation.keep_path(self._ledger, self._prefixes, request_id, num_draft, accepted)
 
     def swap_out(self, request_id: RequestId) -> None:
         """Moves a request to pinned host memory and frees its pages, without waiting for the GPU."""
@@ -292,12 +293,18 @@ class KVCacheManager:
         reservation.take()
         return reservation
 
-    def _commit(self, reservation: Reservation, tokens: Ints, reusable: Bools | bool) -> None:
-        """Ends a step that has written its tokens; `reusable` says which rows did so as the prefix index assumes."""
+    def _commit(self, reservation: Reservation, tokens: Ints, reusable: Bools | bool, paths: bool) -> None:
+        """Ends a step that has written its tokens; `reusable` says which rows did so as the prefix index assumes.
+
+        `paths` says the same of a path that `keep_path` may pick from them.
+        """
         ledger, rows, size = self._ledger, reservation.rows, self.tokens_per_block
         before = ledger.tokens[rows]
         reservation.commit(tokens)
         if self.config.enable_block_reuse:
+            if paths:
+                extends = ledger.tree_end[rows] == before
+                ledger.tree_end[rows[extends]] = tokens[extends]
             advance = (ledger.reusable[rows] == before) & reusable
             ledger.reusable[rows[advance]] = tokens[advance]
             for row in rows[advance & (tokens // size > before // size)].tolist():

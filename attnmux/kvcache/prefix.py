@@ -69,7 +69,7 @@ class PrefixIndex:
                 group.released[row] = first
             ledger.share(group, row, pages)
         ledger.tokens[row] = ledger.slots[row] = ledger.reusable[row] = ledger.reused[row] = cached
-        self.trails[row] = trail
+        ledger.tree_end[row], self.trails[row] = cached, trail
         return cached
 
     def record(self, row: int, token_ids: Ints) -> None:
@@ -125,7 +125,8 @@ class PrefixIndex:
     def cut(self, row: int, length: int, *, close: bool = False) -> Ints:
         """Forgets, and returns, the ids of a row from `length` on. Called before its tokens are dropped."""
         ledger = self._ledger
-        ledger.reusable[row], ledger.reused[row] = min(ledger.reusable[row], length), min(ledger.reused[row], length)
+        for column in (ledger.reusable, ledger.tree_end, ledger.reused):
+            column[row] = min(column[row], length)
         if (trail := self.trails.get(row)) is None:
             return np.zeros(0, np.int64)
         # Ids ahead of the cache may or may not be fed after all. A wrong guess would serve wrong pages.

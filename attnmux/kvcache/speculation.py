@@ -14,10 +14,7 @@ def rewind(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_tok
     _drop(ledger, prefixes, row, _check_reach(ledger, row, num_tokens, "num_tokens"))
 
 
-def keep_path(
-    ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_draft: int, accepted: IntsLike, causal: bool
-) -> None:
-    """`causal` says that a tree's path has had the attention that the prefix index assumes."""
+def keep_path(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
     row = ledger.row(request_id)
     count = _check_reach(ledger, row, num_draft, "num_draft")
     path = as_ints(accepted, "accepted", high=max(count - 1, 0))
@@ -30,10 +27,11 @@ def keep_path(
     if len(moved) and not ledger.remote_tail[row]:
         base = ledger.slots[row] - count
         _move(ledger, request_id, base + path[moved], base + moved)
-    trusted = causal and ledger.reusable[row] >= start
+    trusted = ledger.reusable[row] >= start and ledger.tree_end[row] == ledger.tokens[row]
     names = prefixes.cut(row, start)
     _drop(ledger, prefixes, row, count - len(path))
-    ledger.reusable[row] += len(path) * trusted
+    if trusted:
+        ledger.reusable[row] = ledger.tree_end[row] = ledger.tokens[row]
     if len(names):
         prefixes.record(row, names[path[path < len(names)]])
 

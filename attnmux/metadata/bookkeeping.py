@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from attnmux.arrays import Bools, Ints, ceil_div
+from attnmux.arrays import Bools, Ints, IntsLike, as_ints, ceil_div
 from attnmux.errors import InvalidInputError
+from attnmux.kvcache.ledger import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.reservation import Reservation
 from attnmux.mapping import Mapping
@@ -28,14 +29,30 @@ def context_lens(manager: KVCacheManager, held: Ints | None, rows: Rows, given: 
     return known if given is None else given
 
 
+def check_cross_requests(cross: KVCacheManager, ids: list[RequestId], cached: Ints, new_keys: IntsLike | None) -> None:
+    """A request that was forked in the self-attention cache alone would attend over no encoder at all."""
+    held = cross._ledger.find(ids, known=False)[1]
+    if np.count_nonzero(held) < len(ids):
+        keys = 0 if new_keys is None else as_ints(new_keys, "seq_lens_kv", len(ids))
+        if (lost := (held == 0) & (cached[: len(ids)] > 0) & (keys == 0)).any():
+            raise InvalidInputError(
+                f"request {ids[lost.argmax()]!r} has cached tokens but is not in the cross cache: fork it there too, "
+                "or `extend` it there by 0 if it has no encoder"
+            )
+
+
 def commit(
     manager: KVCacheManager, reservation: Reservation, rows: Rows, layers: Iterable[PlanParams], mapping: Mapping
 ) -> None:
-    reusable = manager.config.enable_block_reuse and not rows.shard and _reusable(manager, rows, layers, mapping)
+    reusable: Bools | bool = False
+    paths_reusable = False
+    if manager.config.enable_block_reuse and not rows.shard:
+        layers = list(layers)
+        reusable, paths_reusable = _reusable(manager, rows, layers, mapping), _paths_reusable(manager, layers)
     ledger, held, count = manager._ledger, reservation.rows, rows.num_real
     if shard := rows.shard:  # first, or windows would release pages by positions that aren't this rank's
         ledger.context_len[held], ledger.remote_tail[held] = shard.context_lens[:count], not shard.stores_tail
-    manager._commit(reservation, rows.totals[:count], reusable)
+    manager._commit(reservation, rows.totals[:count], reusable, paths_reusable)
     if shard:
         anchor_pages = ceil_div(shard.share.anchor[:count], ledger.page_size)
         anchor_pages[: rows.num_contexts] = 0  # the anchor's copy goes at the first query
@@ -51,3 +68,10 @@ def _reusable(manager: KVCacheManager, rows: Rows, layers: Iterable[PlanParams],
     if rules != {("causal", assumed)}:
         return False
     return np.arange(rows.num_real) < (rows.num_contexts or 0) if assumed else True
+
+
+def _paths_reusable(manager: KVCacheManager, layers: list[PlanParams]) -> bool:
+    """Whether a path of a tree got what causal steps would give it. Windows, chunks and biases count other nodes."""
+    return not (manager.mapping and manager.mapping.cp_config) and not any(
+        each.mask == "full" or each.star or each.window or each.chunk or each.bias for each in layers
+    )

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -17,11 +17,11 @@ from attnmux.kvcache.ledger import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_ROWS, MAX_STEP_TOKENS
 from attnmux.mapping import Mapping
-from attnmux.metadata.bookkeeping import commit, context_lens
+from attnmux.metadata.bookkeeping import check_cross_requests, commit, context_lens
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.rows import KVCacheParams, Rows
-from attnmux.metadata.step import Resources, Step, Workspace
+from attnmux.metadata.step import Resources, Step, Workspace, check_same_batch
 from attnmux.metadata.tables import GivenTables, ManagedTables
 
 _STEP_FIELDS = frozenset(
@@ -107,6 +107,9 @@ class AttentionMetadata:
             raise InvalidInputError(f"{name} is fixed when the metadata is built; build another")
         fields[name] = value
 
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("metadata cannot be copied or pickled, as it owns device buffers; build another")
+
     @property
     def positions(self) -> torch.Tensor:
         """Each token's position, on the device; the first row of mRoPE's ids. The next step may overwrite it."""
@@ -127,17 +130,22 @@ class AttentionMetadata:
 
     def prepare(self) -> None:
         """Reads the fields, uploads the step and re-plans the known layers. It never allocates pages or commits."""
+        cross = None if self.cross is self else self.cross
         if self._stepping:
             step = self._latest()
             self._load(step.rows, step.tables, step.position_ids)
-        else:
-            try:
-                self._prepare_fields()
-            except BaseException:
-                self._abandon("the last prepare() failed")
-                raise
-        if self.cross is not None and self.cross is not self:
-            self.cross.prepare()
+            if cross is not None:
+                cross.prepare()
+            return
+        try:
+            self._prepare_fields()
+            if cross is not None:
+                cross.prepare()
+                check_same_batch(cross._latest(), self._latest())
+        except BaseException:
+            for each in filter(None, (self, cross)):
+                each._abandon("the last prepare() failed")
+            raise
 
     @contextmanager
     def step(
@@ -155,11 +163,12 @@ class AttentionMetadata:
         if self._stepping:
             raise InvalidInputError("this metadata is already inside step(); use another for an overlapping batch")
         manager, cross_step = self.kv_cache_manager, self._cross_step(request_ids, seq_lens, seq_lens_kv, num_contexts)
+        new_keys = seq_lens_kv
         if self.cross is not None and self.cross is not self:
             seq_lens_kv = None
         elif seq_lens_kv is None and manager and manager.cache_type == CacheType.CROSS:
             seq_lens_kv = _zeros_like(seq_lens)
-        reservation = None
+        reservation, assigned = None, {name: self.__dict__[name] for name in _STEP_FIELDS}
         try:
             rows = Rows(seq_lens, seq_lens_kv, num_contexts, num_queries)
             if manager is None:
@@ -168,6 +177,8 @@ class AttentionMetadata:
             else:
                 ids, held = self._find(manager, request_ids, rows, known=False)
                 self._place(rows, manager._ledger.tokens[held], prompt_lens, held)
+                if self.cross is not None and (encoded := self.cross.kv_cache_manager) not in (None, manager):
+                    check_cross_requests(encoded, ids, rows.cached, new_keys)
                 reservation = manager._reserve(ids, held, rows.totals[: len(ids)], rows.slots[: len(ids)])
                 tables = ManagedTables(manager, ids, reservation.rows, rows.count)
             self.__dict__.update(
@@ -189,6 +200,8 @@ class AttentionMetadata:
                 reservation.rollback()
             self._abandon("the last step failed")
             raise
+        finally:
+            self.__dict__.update(assigned)  # or a later prepare() would inherit this step's arguments
         self.__dict__.update(_step=None, _stepping=False, _problem="its step has ended; enter step() again")
         if reservation is not None and manager is not None and not manager._ledger.closed:
             # A graph's replay runs no Python, so it has run whatever is planned.
@@ -306,6 +319,8 @@ class AttentionMetadata:
             rows.split_across_ranks(context_lens(manager, held, rows, lens), self.mapping, manager.tokens_per_block)
         elif manager and held is not None:
             manager._check_unsplit(held)
+        if self.mapping.cp_config and not self.is_cuda_graph:
+            rows.prompt_lens = lens
         if self._tokens_per_row:
             rows.pad(self.max_num_requests, self._tokens_per_row)
 
@@ -344,11 +359,11 @@ class AttentionMetadata:
 
     def _abandon(self, problem: str) -> None:
         manager = self.kv_cache_manager
+        self.__dict__.update(_step=None, _stepping=False, _problem=problem)
         if self._tokens_per_row and manager and not manager._ledger.closed and not is_capturing(manager.device):
             self._load_padding()  # so that a replay cannot write to pages that were handed back
         else:
-            self._step = self._last = None
-        self._stepping, self._problem = False, problem
+            self._last = None
 
     def _cross_step(self, ids: Any, lens: Any, kv_lens: Any, num_contexts: int | None) -> AbstractContextManager[Any]:
         if self.cross is None or self.cross is self:

@@ -69,6 +69,7 @@ class Rows:
             queries = as_int(num_queries, "num_queries", 0, self.count - (self.num_contexts or 0))
             self.num_contexts = 0 if queries and num_contexts is None else self.num_contexts
         self.shard: Shard | None = None
+        self.prompt_lens: Ints | None = None  # under Star, if given
 
     def _index(self) -> None:
         ones, self._numbers = _counting(self.count)

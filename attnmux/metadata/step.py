@@ -115,6 +115,15 @@ class Step:
         return slots, pending
 
 
+def check_same_batch(cross: Step, parent: Step) -> None:
+    """A cross step must be for the queries of the self-attention step that carries it."""
+    got, expected = ({"seq_lens": each.rows.q_lens[: each.rows.num_real].tolist()} for each in (cross, parent))
+    if isinstance(cross.tables, ManagedTables) and isinstance(parent.tables, ManagedTables):
+        got["request_ids"], expected["request_ids"] = cross.tables.ids, parent.tables.ids
+    if got != expected:
+        raise InvalidInputError(f"metadata.cross has {got!r:.200}, expected {expected!r:.200} like its parent")
+
+
 def _check_position_ids(given: Any, num_tokens: int, device: torch.device) -> Ints | torch.Tensor | None:
     """As `[1 or 3, tokens]`. Ids on the device are trusted: any integer is a valid angle."""
     if given is None:

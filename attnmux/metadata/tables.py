@@ -26,7 +26,7 @@ class ManagedTables:
     """The manager's tables. They are looked up on each use, because a table moves when it grows."""
 
     def __init__(self, manager: KVCacheManager, ids: list[RequestId], rows: Ints, count: int) -> None:
-        self._storage, self._ledger, self._ids = manager._storage, manager._ledger, ids
+        self._storage, self._ledger, self.ids = manager._storage, manager._ledger, ids
         self._rows = rows if count == len(rows) else np.concatenate([rows, np.zeros(count - len(rows), np.int64)])
         self._epoch = self._born = self._ledger.epoch
 
@@ -42,13 +42,13 @@ class ManagedTables:
             self._ledger.check_open()
             if (stale := self._ledger.changed[self._rows] > self._epoch).any():
                 raise InvalidInputError(
-                    f"request {self._ids[stale.argmax()]!r} was freed or changed after prepare(); prepare again"
+                    f"request {self.ids[stale.argmax()]!r} was freed or changed after prepare(); prepare again"
                 )
             self._epoch = self._ledger.epoch
 
     def continues(self, earlier: object) -> bool:
         """Whether these are the same requests, which have only grown since."""
-        return isinstance(earlier, ManagedTables) and earlier._ids is self._ids and earlier._born == self._born
+        return isinstance(earlier, ManagedTables) and earlier.ids is self.ids and earlier._born == self._born
 
     def has_reused_prefix(self) -> bool:
         return bool(self._ledger.reused[self._rows].any())
@@ -57,7 +57,7 @@ class ManagedTables:
         """What `step` makes sure of by itself."""
         ledger, size, real = self._ledger, self._ledger.page_size, self._rows[: rows.num_real]
         swapped = (ledger.state[real] == Ledger.SWAPPED).nonzero()[0]
-        ledger.check_ready([self._ids[i] for i in swapped], real[swapped])
+        ledger.check_ready([self.ids[i] for i in swapped], real[swapped])
         _check_enough(ceil_div(ledger.slots[self._rows], size), rows, size, "extend the request first")
         owners, slots = rows.writes(rows.positions())
         if not ledger.has_history(real, rows.cached[: rows.num_real]).all():
@@ -65,11 +65,17 @@ class ManagedTables:
         for group in ledger.groups:
             pages = group.tables.entries[group.tables.start[self._rows[owners]] + slots // size]
             if (bad := (pages < 0) | group.pool.is_shared(pages)).any():
-                request_id = self._ids[np.arange(rows.count)[owners][bad.argmax()]]
+                request_id = self.ids[np.arange(rows.count)[owners][bad.argmax()]]
                 raise InvalidInputError(
                     f"request {request_id!r} would write to a page that is shared or released; "
                     "num_cached_tokens_per_seq must count the tokens that it had before `extend`"
                 )
+        if (short := rows.slots > ledger.slots[self._rows]).any():  # a fork would not copy the tokens past its count
+            i = short.argmax()
+            raise InvalidInputError(
+                f"row {i} needs {rows.slots[i]} tokens, but request {self.ids[i]!r} has {ledger.slots[real[i]]}; "
+                "extend the request first"
+            )
 
 
 class GivenTables:

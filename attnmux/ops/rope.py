@@ -56,7 +56,8 @@ class RotaryTable(Planned):
         rope, rows = self._rope, step.rows
         if rope.scale_type not in ("dynamic", "longrope"):
             return self._frequencies
-        lengths = np.maximum(rows.totals, rows.shard.context_lens) if rows.shard else rows.totals
+        whole = rows.shard.context_lens if rows.shard else rows.prompt_lens
+        lengths = rows.totals if whole is None else np.maximum(rows.totals, whole)
         lengths = lengths.repeat(rows.q_lens)[:, None]
         if rope.scale_type == "longrope":
             is_long = upload(lengths > (rope.original_max_positions or 0), step.device)

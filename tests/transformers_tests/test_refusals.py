@@ -1,6 +1,8 @@
 """Models and inputs that PagedModel turns down, and what it leaves behind."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -165,6 +167,7 @@ def test_star_admits_no_prompt():
     "change",
     [
         lambda model: model.train(),
+        lambda model: model.model.layers[1].train(),
         lambda model: model.set_attn_implementation("sdpa"),
         lambda model: model.resize_token_embeddings(VOCAB + 4, mean_resizing=False),
         lambda model: model.half(),
@@ -186,6 +189,14 @@ def test_a_model_never_stays_attached_with_nothing_to_detach():
         copy.deepcopy(model)
     del paged
     assert fingerprint(model) == before
+
+
+def test_a_model_that_owns_its_paged_model_can_be_collected():
+    model = tiny("llama")
+    model.paged, reference = PagedModel(model, max_tokens=64), weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_steps_ignore_autocast():

@@ -94,6 +94,7 @@ def worker(rank, world, folder, gpu):
             torch.save(results, folder / f"{size}-{rank}.pt")
     if not gpu:
         disagree_on_tokens(model, rank, world)
+        assert_star(converse(tiny("deepseek_v3"), 10, 3, rank, world), tiny("deepseek_v3"), 10, 3)
     dist.destroy_process_group()
 
 
@@ -114,6 +115,12 @@ def test_one_to_four_processes(tmp_path):
 
 def test_padded_decode_steps(graphs_on_cpu):
     assert_star(converse(tiny("llama"), 10, 3), tiny("llama"), 10, 3)
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_latent_attention(gpu):
+    model, reference = on_gpu(tiny("deepseek_v3", head_dim=64)) if gpu else (tiny("deepseek_v3"), tiny("deepseek_v3"))
+    assert_star(converse(model, 10, 3), reference, 10, 3)
 
 
 def test_the_reference_tells_star_from_dense():

@@ -38,6 +38,7 @@ class Attachment:
             reason = error if isinstance(error, UnsupportedError) else f"it fails on a packed batch with {error!r}"
             raise UnsupportedError(f"PagedModel cannot run {type(model).__name__}: {reason}") from error
         self.rope_follows_length = self._patches.rope_follows_length
+        self._modules = list(model.modules())
         self._state = self._read_state()
 
     def __reduce__(self) -> NoReturn:
@@ -66,7 +67,7 @@ class Attachment:
     def _read_state(self) -> dict[str, Any]:
         model = self._model
         return {
-            "training mode": model.training,
+            "training mode": [module.training for module in self._modules],
             "attn_implementation": model.config._attn_implementation,
             "head": model.get_output_embeddings(),
             "weights' address": model.get_input_embeddings().weight.data_ptr(),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
-from attnmux import AttentionBackend, AttentionInputType, MLAParams
+from attnmux import AttentionBackend, AttentionInputType, MLAParams, StarAttention
 from attnmux.integrations.transformers.passes import Pass, current
 
 
@@ -30,10 +30,13 @@ def latent_forward(
 
 
 class LatentLayer:
-    """Rows with nothing cached attend over expanded keys. The others fold `kv_b_proj` into their queries."""
+    """Rows with nothing cached attend over expanded keys. The others fold `kv_b_proj` into their queries.
+
+    On STAR all rows do the latter, since `num_contexts` then tells contexts from queries, cached or not.
+    """
 
     def __init__(self, backend: type[AttentionBackend], index: int, module: Any, options: dict[str, Any]) -> None:
-        self._module = module
+        self._module, self._star = module, issubclass(backend, StarAttention)
         self._sizes = sizes = MLAParams(
             q_lora_rank=module.q_lora_rank,
             kv_lora_rank=module.kv_lora_rank,
@@ -47,7 +50,7 @@ class LatentLayer:
         self._generation = backend(index, module.num_heads, width, 1, **options)
 
     def __call__(self, run: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
-        split, outputs = run.num_context_tokens, []
+        split, outputs = 0 if self._star else run.num_context_tokens, []
         if split:
             outputs.append(self._expanded(run, q_nope[:split], q_pe[:split], latent[:split]))
         if split < len(latent):
@@ -75,7 +78,7 @@ class LatentLayer:
             None,
             None,
             run.metadata,
-            attention_input_type=AttentionInputType.generation_only,
+            attention_input_type=AttentionInputType.mixed if self._star else AttentionInputType.generation_only,
             latent_cache=latent,
             q_pe=q_pe,
         )

@@ -61,7 +61,7 @@ class PagedModel:
         self.model, self.mapping = model, mapping
         self.is_star = issubclass(layer_class, StarAttention)
         self._attachment = Attachment.acquire(model)
-        self._release = weakref.finalize(self, self._attachment.release)  # also if this is dropped without detach()
+        self._release = weakref.finalize(self, _release, weakref.ref(self._attachment))  # even without detach()
         try:
             self._check_combination(config)
             self._open: Runner | None = Runner(
@@ -277,6 +277,12 @@ class PagedModel:
     def _check_encoded(self, ids: list[RequestId]) -> None:
         if (cross := self.cross_cache) is not None and (missing := [i for i in ids if i not in cross]):
             raise InvalidInputError(f"tokens names request {missing[0]!r}, which has not been through encode()")
+
+
+def _release(reference: "weakref.ref[Attachment]") -> None:
+    """Held weakly, or a model that owns its PagedModel could never be collected."""
+    if (attachment := reference()) is not None:
+        attachment.release()
 
 
 def _keys(requests: Any, name: str) -> list[RequestId]:
