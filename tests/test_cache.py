@@ -127,6 +127,28 @@ def test_a_step_that_does_not_fit_says_so_and_changes_nothing():
     assert cache.num_tokens(0) == 5 and 1 not in cache
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("operation", ["copy", "swap_in"])
+def test_a_device_out_of_memory_leaks_no_page(operation, failing, monkeypatch):
+    cache = make_cache(64, layers=2, max_attention_window=[8, None])
+    grow(cache, [0, 2], [6, 6])
+    cache.fork(0, 1)
+    cache.swap_out(2)
+    before = cache.stats()
+
+    def fail(group, *_):
+        if group == failing:
+            raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(cache._ledger, "copy_slots", lambda moves: fail(*moves[0]))
+        patch.setattr(cache._storage, "restore", fail)
+        grow(cache, [1, 3], [4, 4]) if operation == "copy" else cache.swap_in(2)
+    cache.check_integrity()
+    assert cache.stats() == before
+    cache.swap_in(2)
+
+
 def test_layers_that_share_a_tensor_move_its_tokens_once():
     k, v = torch.zeros(2, 8, 4, 1, 4)
     cache = KVCacheManager.from_buffers([k, k], [v, v])
