@@ -1,25 +1,12 @@
 """The attention layer of an LLM inference engine, without the engine."""
 
 from attnmux.backends.auto import AutoAttention
-from attnmux.backends.base import AttentionBackend
 from attnmux.backends.flashinfer import FlashInferAttention
 from attnmux.backends.registry import available_backends, create_attention, get_attention_backend, register_backend
 from attnmux.backends.star import StarAttention
 from attnmux.backends.triton import TritonAttention
 from attnmux.backends.vanilla import VanillaAttention
-from attnmux.errors import (
-    AttnmuxError,
-    BackendUnavailableError,
-    InvalidInputError,
-    OutOfPagesError,
-    UnknownBackendError,
-    UnsupportedError,
-)
-from attnmux.kvcache.config import CacheType, KvCacheConfig
-from attnmux.kvcache.manager import KVCacheManager
-from attnmux.kvcache.stats import CacheStats
-from attnmux.mapping import Mapping, star_partition
-from attnmux.metadata.config import (
+from attnmux.configs.layer import (
     AttentionInputType,
     CustomAttentionMask,
     MLAParams,
@@ -29,13 +16,26 @@ from attnmux.metadata.config import (
     QuantAlgo,
     QuantConfig,
 )
+from attnmux.configs.rope import RopeParams, RotaryScalingType
+from attnmux.errors import (
+    AttnmuxError,
+    BackendUnavailableError,
+    InvalidInputError,
+    OutOfPagesError,
+    UnknownBackendError,
+    UnsupportedError,
+)
+from attnmux.forward.backend import AttentionBackend
+from attnmux.kvcache.config import CacheType, KvCacheConfig
+from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.stats import CacheStats
 from attnmux.metadata.graphs import DecodeGraphs
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.rope import RopeParams, RotaryScalingType
 from attnmux.metadata.rows import KVCacheParams
 from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_padded
 from attnmux.ops.merge import merge_states
+from attnmux.parallel.mapping import Mapping, star_partition
 
 __version__ = "0.1.0"
 

@@ -1,10 +1,10 @@
 """What the author of a backend needs. docs/backends.md explains it, and `attnmux.testing` tests the result."""
 
-from attnmux.backends.base import AttentionBackend
-from attnmux.backends.kernel import Inputs, Kernel, Keys, PageLists
 from attnmux.backends.registry import register_backend
-from attnmux.backends.routing.segments import Group, Segments
 from attnmux.device import upload
+from attnmux.forward.backend import AttentionBackend
+from attnmux.forward.kernel import Inputs, Kernel, Keys, PageLists
+from attnmux.forward.segments import Group, Segments
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from attnmux import AutoAttention, FlashInferAttention, PlanParams, StarAttention, TritonAttention, VanillaAttention
-from attnmux.mapping import StarConfig
+from attnmux.parallel.mapping import StarConfig
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
 BACKENDS = [FlashInferAttention, TritonAttention, VanillaAttention, AutoAttention]

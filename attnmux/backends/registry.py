@@ -11,7 +11,7 @@ from attnmux.errors import BackendUnavailableError, InvalidInputError, UnknownBa
 from attnmux.metadata.params import PlanParams
 
 if TYPE_CHECKING:
-    from attnmux.backends.base import AttentionBackend
+    from attnmux.forward.backend import AttentionBackend
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _normalize(name: str) -> str:
 
 
 def _check_class(cls: Any) -> "type[AttentionBackend]":
-    from attnmux.backends.base import AttentionBackend
+    from attnmux.forward.backend import AttentionBackend
 
     if not (isinstance(cls, type) and issubclass(cls, AttentionBackend)):
         raise InvalidInputError(f"a backend must be a subclass of AttentionBackend, got {cls!r:.80}")

@@ -14,7 +14,7 @@ import torch
 
 from attnmux import BackendUnavailableError, FlashInferAttention, InvalidInputError, PlanParams
 from attnmux.cli.terminal import Progress, table
-from attnmux.metadata.model_config import AttentionShapes, attention_shapes
+from attnmux.configs.model import AttentionShapes, attention_shapes
 from attnmux.ops.dispatch import gpu_capability
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from attnmux.config import Config
+from attnmux.configs.base import Config
 from attnmux.limits import MAX_POSITION
 
 _PoolSize = Annotated[int, Field(gt=0, le=MAX_POSITION)]

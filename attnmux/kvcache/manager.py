@@ -21,7 +21,7 @@ from attnmux.kvcache.stats import CacheStats as CacheStats
 from attnmux.kvcache.storage import CACHE_DTYPES, LayerPool, Storage
 from attnmux.kvcache.swap import SwapSpace
 from attnmux.limits import MAX_POSITION, MAX_ROWS
-from attnmux.mapping import Mapping
+from attnmux.parallel.mapping import Mapping
 
 _ANY_TOKEN = 2**63 - 1
 

@@ -7,7 +7,7 @@ from attnmux.arrays import ceil_div
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.config import KvCacheConfig
 from attnmux.limits import MAX_POSITION
-from attnmux.mapping import Mapping
+from attnmux.parallel.mapping import Mapping
 
 _DEFAULT_FRACTION = 0.9
 

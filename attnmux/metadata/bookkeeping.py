@@ -9,9 +9,9 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.ledger import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.reservation import Reservation
-from attnmux.mapping import Mapping
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
+from attnmux.parallel.mapping import Mapping
 
 
 def context_lens(manager: KVCacheManager, held: Ints | None, rows: Rows, given: Ints | None) -> Ints:

@@ -16,13 +16,13 @@ from attnmux.kvcache.config import CacheType
 from attnmux.kvcache.ledger import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_ROWS, MAX_STEP_TOKENS
-from attnmux.mapping import Mapping
 from attnmux.metadata.bookkeeping import check_cross_requests, commit, context_lens
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.rows import KVCacheParams, Rows
 from attnmux.metadata.step import Resources, Step, Workspace, check_same_batch
 from attnmux.metadata.tables import GivenTables, ManagedTables
+from attnmux.parallel.mapping import Mapping
 
 _STEP_FIELDS = frozenset(
     [

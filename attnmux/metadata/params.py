@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import torch
 
-from attnmux.mapping import StarConfig
-from attnmux.metadata.config import AttentionInputType
+from attnmux.configs.layer import AttentionInputType
+from attnmux.parallel.mapping import StarConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from attnmux.arrays import Bools, Ints, as_int, as_ints, ceil_div, indptr, ranges
 from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
-from attnmux.mapping import Mapping, Share
+from attnmux.parallel.mapping import Mapping, Share
 
 
 @dataclass

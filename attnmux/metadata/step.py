@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from attnmux.arrays import Ints, as_array, check_range
+from attnmux.configs.layer import AttentionInputType
 from attnmux.device import StreamOrder, Uploader, allocate, upload
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_POSITION
-from attnmux.metadata.config import AttentionInputType
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import GivenTables, ManagedTables, PageTable

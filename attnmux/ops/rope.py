@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from attnmux.configs.rope import RopeParams
 from attnmux.device import allocate, upload
 from attnmux.errors import InvalidInputError
 from attnmux.metadata.plans import Planned
-from attnmux.metadata.rope import RopeParams
 from attnmux.metadata.step import Step
 
 

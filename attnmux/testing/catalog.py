@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
+from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, PositionEmbeddingType, QuantAlgo, QuantConfig
+from attnmux.configs.rope import RopeParams, RotaryScalingType
 from attnmux.errors import InvalidInputError
-from attnmux.metadata.config import MLAParams, PositionalEmbeddingParams, PositionEmbeddingType, QuantAlgo, QuantConfig
-from attnmux.metadata.rope import RopeParams, RotaryScalingType
 from attnmux.testing.spec import Event, Fill, Fork, Free, Layer, Reorder, Rewind, Row, Scenario, Step
 from attnmux.testing.variants import needs_rare_kernel
 

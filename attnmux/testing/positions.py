@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from attnmux.configs.rope import RopeParams
 from attnmux.device import upload
-from attnmux.metadata.rope import RopeParams
 
 
 def rotate(x: Tensor, rope: RopeParams, is_neox: bool, positions: Tensor, lengths: list[int]) -> Tensor:

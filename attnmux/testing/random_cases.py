@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from attnmux.metadata.config import MLAParams, PositionalEmbeddingParams
+from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams
 from attnmux.testing.catalog import ALIBI, FP8, INT8, LATENT_FP8, RELATIVE, deepseek, rotary
 from attnmux.testing.reference import follow
 from attnmux.testing.spec import KINDS, Event, Fill, Fork, Free, Layer, Reorder, Rewind, Row, Scenario, Step

@@ -19,7 +19,7 @@ from attnmux import (
     get_attention_backend,
 )
 from attnmux.device import resolve_device, upload
-from attnmux.mapping import StarConfig
+from attnmux.parallel.mapping import StarConfig
 from attnmux.testing.calls import Call, Graph, Result, build_layers
 from attnmux.testing.inputs import InputSource
 from attnmux.testing.oracle import TOLERANCES, lse_error, output_error

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from attnmux.metadata.config import MLAParams, PositionalEmbeddingParams, QuantConfig
+from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantConfig
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import torch
 from attnmux.arrays import indptr
 from attnmux.backends.flashinfer import private
 from attnmux.backends.flashinfer.wrappers import on_host, starts_in_mid_page
-from attnmux.backends.kernel import Inputs, Kernel, PageLists
-from attnmux.backends.routing.costs import card_of
-from attnmux.backends.routing.segments import Group
 from attnmux.device import allocate
+from attnmux.forward.costs import card_of
+from attnmux.forward.kernel import Inputs, Kernel, PageLists
+from attnmux.forward.segments import Group
 from attnmux.kvcache.storage import token_view
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step

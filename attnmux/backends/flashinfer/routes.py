@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from attnmux.arrays import Ints, ceil_div, indptr
-from attnmux.backends.routing.costs import Card, Engine, card_of, estimate, moving_time, split_evenly
-from attnmux.backends.routing.segments import Group, adjoin
-from attnmux.backends.routing.sharing import share_prefixes
+from attnmux.forward.costs import Card, Engine, card_of, estimate, moving_time, split_evenly
+from attnmux.forward.segments import Group, adjoin
+from attnmux.forward.sharing import share_prefixes
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.step import Step

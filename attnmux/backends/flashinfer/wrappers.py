@@ -13,10 +13,10 @@ import torch
 from attnmux.arrays import Ints, ceil_div, indptr, next_power_of_2
 from attnmux.backends.flashinfer import private
 from attnmux.backends.flashinfer.routes import fa2_engine
-from attnmux.backends.kernel import Inputs, Kernel, Keys, PageLists
-from attnmux.backends.routing.segments import Group, Segments
 from attnmux.device import Uploader, allocate
 from attnmux.errors import InvalidInputError
+from attnmux.forward.kernel import Inputs, Kernel, Keys, PageLists
+from attnmux.forward.segments import Group, Segments
 from attnmux.kvcache.storage import token_view
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step

@@ -6,14 +6,14 @@ from typing import Any
 
 from attnmux.backends import registry
 from attnmux.backends.auto import AutoAttention
-from attnmux.backends.base import AttentionBackend
-from attnmux.backends.executor import Plan
 from attnmux.backends.star.exchange import Exchange
 from attnmux.errors import InvalidInputError
-from attnmux.mapping import star_config
+from attnmux.forward.backend import AttentionBackend
+from attnmux.forward.executor import Plan
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
+from attnmux.parallel.mapping import star_config
 
 
 class StarAttention(AttentionBackend):

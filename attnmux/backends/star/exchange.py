@@ -8,13 +8,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from attnmux.configs.layer import AttentionInputType
 from attnmux.device import Uploader, allocate
 from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.mapping import Mapping, star_config
-from attnmux.metadata.config import AttentionInputType
 from attnmux.metadata.plans import Planned
 from attnmux.metadata.step import Step
 from attnmux.ops.merge import merge_stacked
+from attnmux.parallel.mapping import Mapping, star_config
 
 _DISAGREEMENT = (
     "the ranks disagree: each must have the same cp_config and contexts, and pass the same query and generation "

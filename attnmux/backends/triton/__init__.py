@@ -2,10 +2,10 @@
 
 import torch
 
-from attnmux.backends.base import AttentionBackend
-from attnmux.backends.kernel import Kernel
-from attnmux.backends.routing.segments import Group
 from attnmux.backends.triton.routes import route_step
+from attnmux.forward.backend import AttentionBackend
+from attnmux.forward.kernel import Kernel
+from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.ops.dispatch import gpu_capability, has_triton, interpreting

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from attnmux.arrays import ceil_div, indptr, next_power_of_2, ranges
-from attnmux.backends.kernel import Inputs, Kernel, PageLists
-from attnmux.backends.routing.costs import card_of
-from attnmux.backends.routing.segments import Group
 from attnmux.backends.triton.kernel import attend
 from attnmux.backends.triton.routes import tiles
 from attnmux.device import Uploader
+from attnmux.forward.costs import card_of
+from attnmux.forward.kernel import Inputs, Kernel, PageLists
+from attnmux.forward.segments import Group
 from attnmux.kvcache.storage import token_stride
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from attnmux.arrays import Ints, ceil_div, next_power_of_2
-from attnmux.backends.routing.costs import Card, Engine, card_of, estimate, split_evenly
-from attnmux.backends.routing.segments import Group
-from attnmux.backends.routing.sharing import share_prefixes
+from attnmux.forward.costs import Card, Engine, card_of, estimate, split_evenly
+from attnmux.forward.segments import Group
+from attnmux.forward.sharing import share_prefixes
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.step import Step

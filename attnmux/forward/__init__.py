@@ -1,0 +1,1 @@
+"""The path that all backends share, from the arguments of `forward` to the kernels."""

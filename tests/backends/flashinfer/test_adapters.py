@@ -1,0 +1,63 @@
+"""The numbers that the adapters hand to FlashInfer's kernels, judged without a GPU.
+
+The oracle stands in for the compiled modules, by their documented contract. That catches a wrong window, scale or page
+length in CI; only the `gpu` tests say anything about the kernels themselves.
+"""
+
+import math
+
+import pytest
+import torch
+
+from attnmux import QuantConfig
+from attnmux.testing import Fill, Layer, Row, Scenario, Step, reference_attention, run_scenario
+from tests.backends.flashinfer.test_api import Module, OnCpu, bound, library  # noqa: F401
+
+
+class Computing(Module):
+    def __getattr__(self, function):
+        record = super().__getattr__(function)
+
+        def call(*args):
+            record(*args)
+            named = {name: value for name, (_, value) in bound(self.calls[-1]).items()}
+            return [len(self.calls) - 1] if function == "plan" else self.run(**named)
+
+        return call
+
+    def run(self, plan_info_vec, q, qo_indptr, o, maybe_lse, mask_mode_code, window_left, sm_scale, **rest):
+        planned = {name: value for name, (_, value) in bound(self.calls[plan_info_vec[0]]).items()}
+        assert torch.equal(planned["qo_indptr"], qo_indptr)
+        if (split := planned.get("fixed_split_size", -1)) > 0:
+            now = rest.get("paged_kv_indptr", rest.get("kv_indptr"))
+            assert torch.equal(-(-planned["kv_indptr"].diff() // split), -(-now.diff() // split)), "a stale schedule"
+        for row in range(len(qo_indptr) - 1):
+            queries, window = slice(*qo_indptr[row : row + 2]), window_left + 1 or None
+            rules = {"scale": sm_scale, "causal": mask_mode_code == 1, "window": window}
+            o[queries], lse = reference_attention(q[queries], *keys_of(row, **rest), **rules)
+            if maybe_lse is not None:
+                maybe_lse[queries] = lse / math.log(2)
+
+
+def keys_of(row, **given):
+    if "kv_indptr" in given:
+        return [given[name][slice(*given["kv_indptr"][row : row + 2])] for name in "kv"]
+    pages = given["paged_kv_indices"][slice(*given["paged_kv_indptr"][row : row + 2])]
+    length = max(len(pages) - 1, 0) * given["paged_k_cache"].shape[1] + given["paged_kv_last_page_len"][row]
+    return [given[f"paged_{name}_cache"].float()[pages].flatten(0, 1)[:length] for name in "kv"]
+
+
+LAYERS = {
+    "plain": Layer(),
+    "window": Layer(window=21),
+    "fp8": Layer(quant=QuantConfig("FP8", 0.25, 0.5)),
+}
+
+
+@pytest.mark.parametrize("graph_batch", [None, 3])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_kernels_are_asked_for_the_oracles_result(library, monkeypatch, name, graph_batch):  # noqa: F811
+    monkeypatch.setattr(library.root.jit.core.JitSpec, "build_and_load", lambda spec: Computing(spec, library.calls))
+    decode = Step((Row(0), Row(1)))  # in which row 1 gains a page, and with it a piece
+    events = Fill(0, 700), Step((Row(1, 126, "context"), Row(0, 30, "query"))), *[decode] * 4
+    run_scenario(OnCpu, Scenario(name, (LAYERS[name],), events, graph_batch=graph_batch, repeat=False), "cpu")

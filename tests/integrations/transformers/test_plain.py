@@ -1,0 +1,133 @@
+"""`attn_implementation="attnmux"` under Transformers' own forward and generate."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BertConfig
+
+import attnmux.integrations.transformers  # noqa: F401
+from attnmux import UnsupportedError
+from attnmux.integrations.transformers.padded import rows_of
+from tests.integrations.transformers.models import assert_logits, on_gpu, random_source, random_tokens, settings, tiny
+from tests.integrations.transformers.test_families import DECODERS, ENCODER_DECODERS, MASK_ONLY
+
+IDS = torch.tensor([random_tokens(13, seed) for seed in range(3)])
+RIGHT = (torch.arange(13) < torch.tensor([[13], [4], [9]])).long()
+LEFT = RIGHT.flip(1)
+GENERATE = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+def switched(model):
+    """A twin, loaded as a user would."""
+    config = type(model.config).from_dict(model.config.to_dict())
+    twin = type(model)._from_config(config, attn_implementation="attnmux")
+    twin.load_state_dict(model.state_dict())
+    return twin.eval()
+
+
+@pytest.mark.parametrize("family", DECODERS + MASK_ONLY)
+def test_decoders(family):
+    model = tiny(family)
+    ours = switched(model)
+    for mask in (None, LEFT, RIGHT):
+        real = torch.ones_like(IDS).bool() if mask is None else mask.bool()
+        assert_logits(ours(IDS, attention_mask=mask).logits[real], model(IDS, attention_mask=mask).logits[real])
+    actual, expected = (each.generate(IDS, attention_mask=LEFT, **GENERATE) for each in (ours, model))
+    assert_logits(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("family", ENCODER_DECODERS)
+def test_encoder_decoders(family):
+    model = tiny(family, num_decoder_layers=2)  # Transformers sizes T5's cache by the encoder's depth
+    ours = switched(model)
+    whisper = family == "whisper"
+    source = torch.stack([random_source(model, seed) for seed in range(3)]) if whisper else IDS
+    inputs = {} if whisper else {"attention_mask": RIGHT, "decoder_attention_mask": RIGHT}
+    actual, expected = (each(source, decoder_input_ids=IDS, **inputs).logits[RIGHT.bool()] for each in (ours, model))
+    assert_logits(actual, expected)
+    if not whisper:
+        actual, expected = (each.generate(source, attention_mask=RIGHT, **GENERATE) for each in (ours, model))
+        assert_logits(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 2}, {"prefill_chunk_size": 6}])
+def test_other_ways_to_generate(options):
+    model = tiny("gemma2")
+    actual, expected = (
+        each.generate(IDS, attention_mask=LEFT, **GENERATE, **options) for each in (switched(model), model)
+    )
+    assert_logits(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+def test_a_decoder_that_is_causal_only_by_its_mask():
+    config = AutoConfig.for_model("bigbird_pegasus", **settings("bart", 16), vocab_size=96)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    assert_logits(switched(model)(IDS, use_cache=False).logits, model(IDS, use_cache=False).logits)
+
+
+def test_an_encoder():
+    config = BertConfig(vocab_size=96, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
+    model = AutoModel.from_config(config, attn_implementation="eager").eval()
+    assert_logits(*(each(IDS, attention_mask=RIGHT).last_hidden_state for each in (switched(model), model)))
+
+
+def test_a_mask_of_the_callers_own():
+    model = tiny("llama")
+    visible = (torch.rand(3, 1, 13, 13, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(13).bool()
+    mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    assert_logits(switched(model)(IDS, attention_mask=mask).logits, model(IDS, attention_mask=mask).logits)
+    with pytest.raises(UnsupportedError, match="bias"):
+        switched(model)(IDS, attention_mask=mask + 0.5)
+
+
+def test_common_masks_need_no_custom_kernel():
+    causal = torch.ones(13, 13).tril().bool() & LEFT.bool()[:, None, None, :]
+    rows = rows_of(causal, 3, 13, 13, relative=False)
+    assert (rows.q_lens, rows.causal, rows.window, rows.custom) == ([13, 4, 9], True, None, None)
+    rows = rows_of(causal.triu(-4), 3, 13, 13, relative=False)
+    assert (rows.causal, rows.window, rows.custom) == (True, 5, None)
+
+
+def test_a_t5_chunk_on_a_cache_may_end_in_padding():
+    ids = torch.tensor([random_tokens(8, 1), random_tokens(8, 2)])
+    mask = torch.arange(8) < torch.tensor([[6], [5]])
+
+    def chunk(model):
+        cache = model(ids, decoder_input_ids=ids[:, :4]).past_key_values
+        return model(ids, decoder_input_ids=ids[:, 4:], decoder_attention_mask=mask, past_key_values=cache).logits
+
+    assert_logits(chunk(switched(tiny("t5")))[mask[:, 4:]], chunk(tiny("t5"))[mask[:, 4:]])
+
+
+def test_autocast_is_as_close_to_float32_as_eager_attentions():
+    ids = torch.tensor([random_tokens(9)])
+    exact = tiny("llama")(ids).logits
+    with torch.autocast("cpu"):
+        ours, eager = ((model(ids).logits - exact).norm() for model in (switched(tiny("llama")), tiny("llama")))
+    assert 0 < ours < 2 * eager
+
+
+def test_training_is_refused():
+    with pytest.raises(UnsupportedError, match="backward"):
+        switched(tiny("llama"))(IDS, labels=IDS).loss.backward()
+    with pytest.raises(UnsupportedError, match="dropout"):
+        switched(tiny("gpt2")).train()(IDS)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_that_would_never_call_us_is_refused(family):
+    model = AutoModelForCausalLM.from_config(tiny(family).config, attn_implementation="attnmux")
+    with pytest.raises(UnsupportedError, match=family):
+        model(IDS, attention_mask=LEFT)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_padded_prefill_chunk_and_decode_on_a_gpu():
+    ours, model = on_gpu(tiny("llama", head_dim=64))
+    ours.set_attn_implementation("attnmux")
+    expected, cache = model(IDS, attention_mask=LEFT).logits, {}
+    for span in (slice(0, 10), slice(10, 12), slice(12, 13)):
+        output = ours(IDS[:, span].cuda(), attention_mask=LEFT[:, : span.stop].cuda(), use_cache=True, **cache)
+        cache = {name: value for name, value in output.items() if name != "logits"}
+        real = LEFT[:, span].bool()
+        assert_logits(output.logits.cpu()[real], expected[:, span][real])

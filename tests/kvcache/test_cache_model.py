@@ -1,0 +1,381 @@
+"""Random sequences of cache operations, against a plain list of what each request must hold.
+
+A token's key is a hash of its namespace and its whole prefix, so a page served to the wrong request shows.
+`ATTNMUX_MODEL_RUNS=2000 pytest tests/kvcache/test_cache_model.py` runs it for longer.
+"""
+
+import os
+import zlib
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import attnmux
+from tests.helpers import make_cache, make_metadata
+
+LAYERS = 2
+PROMPTS = ([0] * 14, [0] * 6 + [1] * 8, [1, 0] * 7)  # few, so that prefixes meet
+seeds = st.integers(0, 2**16).map(np.random.default_rng)
+
+
+class Failure(Exception):
+    pass
+
+
+def key_after(previous, token):
+    return zlib.crc32(f"{previous} {token}".encode()) % 2**22 + 1  # exact in float32
+
+
+@dataclass
+class Request:
+    namespace: str | None
+    admitted: bool = True
+    tokens: list[int] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    ahead: list[int] = field(default_factory=list)  # named, but not yet fed
+    named: int = 0
+    peak: int = 0  # the greatest length at which a window may have released pages
+    swapped: bool = False
+
+    def key(self, index):
+        return self.keys[index] if index >= 0 else key_after("namespace", self.namespace)
+
+    def append(self, tokens):
+        for token in tokens:
+            self.keys.append(key_after(self.key(len(self.keys) - 1), token))
+            self.tokens.append(token)
+        self.ahead, self.peak = self.ahead[len(tokens) :], max(self.peak, len(self.tokens))
+
+    def truncate(self, length):
+        del self.tokens[length:], self.keys[length:]
+        self.ahead, self.named = [], min(self.named, length)
+
+    def copy(self):
+        return replace(self, tokens=self.tokens[:], keys=self.keys[:], ahead=self.ahead[:])
+
+    def fork(self):
+        child = self.copy()
+        child.truncate(len(child.tokens))
+        return child
+
+    def next_tokens(self, count, rng):
+        return (self.ahead + (rng.random(count) < 0.3).astype(int).tolist())[:count]
+
+
+class CacheMachine(RuleBasedStateMachine):
+    @initialize(
+        reuse=st.sampled_from([True, True, False]),
+        windows=st.sampled_from([(None, None), (4, None), (3, 3), (1, 6)]),
+        sinks=st.sampled_from([0, 1, 3]),
+        max_rewind=st.sampled_from([0, 4]),
+        page=st.sampled_from([2, 3, 4, 1]),
+        tokens=st.sampled_from([48, 24]),
+    )
+    def build(self, reuse, windows, sinks, max_rewind, page, tokens):
+        options = {"max_attention_window": windows, "sink_token_length": sinks, "max_rewind_tokens": max_rewind}
+        self.cache = make_cache(
+            tokens, page=page, layers=LAYERS, kv_heads=1, size=1, enable_block_reuse=reuse, **options
+        )
+        self.reuse, self.windows, self.sinks, self.max_rewind, self.page = reuse, windows, sinks, max_rewind, page
+        self.pools = [self.cache.get_buffers(i).numpy()[..., 0, 0] for i in range(LAYERS)]
+        self.metadata = make_metadata(self.cache)
+        self.layers = [attnmux.VanillaAttention(i, 1, 1) for i in range(LAYERS)]
+        self.requests, self.count = {}, 0
+        self.abandoned = deque(maxlen=3)  # histories that requests have left, which the index may still hold
+        self.published = set()  # the last keys of the pages that a committed step has filled
+
+    def ready(self):
+        return [name for name, request in self.requests.items() if not request.swapped]
+
+    def pick(self, rng, most=1):
+        names = self.ready()
+        return [names[i] for i in rng.permutation(len(names))[: rng.integers(1, most + 1)]]
+
+    def add(self, request):
+        self.count += 1
+        self.requests[self.count] = request
+        return self.count
+
+    def snapshot(self):
+        tables = [self.cache.get_batch_cache_indices(self.ready(), layer) for layer in range(LAYERS)]
+        return tables, [self.cache.get_num_free_blocks(layer) for layer in range(LAYERS)]
+
+    def attempt(self, action, *errors):
+        """Whether the action worked. If not, it must have changed nothing."""
+        before = self.snapshot(), self.cache.stats()
+        try:
+            action()
+        except (attnmux.OutOfPagesError, *errors) as error:
+            assert not isinstance(error, attnmux.OutOfPagesError) or error.needed > error.free
+            assert (self.snapshot(), self.cache.stats()) == before
+            return False
+        return True
+
+    def write(self, keys, metadata, **options):
+        for i, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
+            k = torch.tensor(keys, dtype=torch.float32).view(-1, 1) + i
+            layer(k * 0, k, -k, metadata, attention_window_size=window, **options)
+
+    def grown(self, names, lens, rng):
+        after, keys = {}, []
+        for name, count in zip(names, lens, strict=True):
+            after[name] = request = self.requests[name].copy()
+            request.append(request.next_tokens(count, rng))
+            keys += request.keys[len(request.keys) - count :]
+        return after, keys
+
+    def run_step(self, names, lens, keys, **options):
+        def step():
+            with self.metadata.step(names, lens):
+                self.write(keys, self.metadata, **options)
+
+        fits = self.cache.can_step(names, lens)
+        assert self.attempt(step) == fits
+        return fits
+
+    def refusals(self, request, count):
+        """Only a rewind beyond `max_rewind_tokens` may be refused."""
+        deep = any(self.windows) and request.peak - (len(request.tokens) - count) > self.max_rewind
+        return [attnmux.InvalidInputError] * deep
+
+    has_ready = precondition(lambda self: self.ready())
+    has_room = precondition(lambda self: len(self.requests) < 6)
+
+    @has_room
+    @rule(rng=seeds, namespace=st.sampled_from([None, None, "a"]), prefill=st.sampled_from([True, True, False]))
+    def admit(self, rng, namespace, prefill):
+        known = [*PROMPTS, *([*request.tokens, 0] for request in self.requests.values())]
+        prompt = known[rng.integers(len(known))]
+        prompt = prompt[: max(len(prompt) - rng.integers(8), 1)]
+        request = Request(namespace, ahead=prompt, named=len(prompt))
+        promised = self.cache.match_prefix(prompt, namespace=namespace)
+        cached = self.cache.admit(name := self.add(request), prompt, namespace=namespace)
+        assert cached == promised < len(prompt) and cached % self.page == 0 and (self.reuse or not cached)
+        request.append(prompt[:cached])
+        assert not cached or request.keys[-1] in self.published
+        if prefill:
+            self.advance([name], [len(prompt) - cached], rng)
+
+    def advance(self, names, lens, rng):
+        after, keys = self.grown(names, lens, rng)
+        if fits := self.run_step(names, lens, keys):
+            self.requests.update(after)
+            self.published.update(keys)
+            if rng.random() < 0.5:
+                self.record_tokens(rng, 0)
+        return fits
+
+    @has_ready
+    @rule(rng=seeds, most=st.sampled_from([2, 6, 20]))
+    def step(self, rng, most):
+        names = self.pick(rng, 5)
+        self.advance(names, rng.integers(0, most + 1, len(names)).tolist(), rng)
+
+    @has_room
+    @rule(rng=seeds)
+    def step_without_admission(self, rng):
+        request = Request("never admitted", admitted=False)
+        request.append(request.next_tokens(count := int(rng.integers(1, 9)), rng))
+        if self.run_step([self.count + 1], [count], request.keys):
+            self.add(request)
+
+    @has_ready
+    @rule(rng=seeds)
+    def failed_step(self, rng):
+        self.fail([*self.pick(rng, 5), "new"], rng)
+
+    def fail(self, names, rng):
+        lens, before = rng.integers(0, 5, len(names)).tolist(), self.snapshot()
+        with pytest.raises(Failure if self.cache.can_step(names, lens) else attnmux.OutOfPagesError):  # noqa: SIM117
+            with self.metadata.step(names, lens):
+                self.write([-7] * sum(lens), self.metadata)
+                raise Failure
+        assert self.snapshot() == before and "new" not in self.cache
+
+    @has_ready
+    @rule(rng=seeds, count=st.integers(1, 5))
+    def extend(self, rng, count):
+        (name,) = self.pick(rng)
+        params = attnmux.KVCacheParams(True, [len(self.requests[name].tokens)])
+        if self.attempt(lambda: self.cache.extend(name, count)):
+            after, keys = self.grown([name], [count], rng)
+            metadata = make_metadata(self.cache, seq_lens=[count], request_ids=[name], kv_cache_params=params)
+            metadata.prepare()
+            self.write(keys, metadata)
+            self.requests.update(after)
+            self.published.update(keys)  # `keep_path` vouches for them
+
+    @precondition(lambda self: self.requests)
+    @rule(rng=seeds, lead=st.integers(-2, 3))
+    def record_tokens(self, rng, lead):
+        for name, request in self.requests.items():
+            if request.admitted and rng.random() < 0.7:
+                request.ahead = request.next_tokens(max(lead, len(request.ahead)), rng)
+                ids = (request.tokens + request.ahead)[request.named : max(len(request.tokens) + lead, 0)]
+                self.cache.record_tokens(name, ids)
+                request.named += len(ids)
+
+    @precondition(lambda self: self.ready() and len(self.requests) < 7)
+    @rule(rng=seeds)
+    def fork(self, rng):
+        (name,) = self.pick(rng)
+        free = self.cache.get_num_free_blocks()
+        self.cache.fork(name, child := self.add(self.requests[name].fork()))
+        assert self.cache.get_num_free_blocks() == free
+        if rng.random() < 0.5:  # two holders of one page, with unequal parts of it
+            self.take_back(child, min(1, len(self.requests[child].tokens)))
+            self.fail([name, child], rng)
+
+    @has_ready
+    @rule(rng=seeds)
+    def reorder_by_parents(self, rng):
+        names = self.pick(rng, 4)
+        parents = rng.integers(0, len(names), len(names)).tolist()
+        self.cache.reorder(names, parents)
+        chosen = zip(names, [names[parent] for parent in parents], strict=True)
+        self.requests.update({name: self.requests[parent].fork() for name, parent in chosen if name != parent})
+
+    @precondition(lambda self: self.ready() and len(self.requests) < 7)
+    @rule(rng=seeds, stickiness=st.sampled_from([1, 3, 100]))
+    def reorder_by_indirection(self, rng, stickiness):
+        (name,) = self.pick(rng)
+        self.cache.fork(name, twin := self.add(self.requests[name].fork()))
+        self.advance([name, twin], [int(rng.integers(6))] * 2, rng)
+        length = len(self.requests[name].tokens)
+        names = [each for each in self.ready() if len(self.requests[each].tokens) == length]
+        holders = rng.integers(0, len(names), (len(names), length + 1)).repeat(stickiness, 1)[:, : length + 1]
+        if self.attempt(lambda: self.cache.reorder([names], cache_indirection=holders[None])):
+            old = [self.requests[each].fork() for each in names]
+            for each, row in zip(names, holders, strict=True):
+                request = self.requests[each]
+                request.keys = [old[beam].keys[t] for t, beam in enumerate(row[:length])]
+                request.peak = max(beam.peak for beam in old)
+            self.advance(names, [self.page] * len(names), rng)
+
+    @has_ready
+    @rule(rng=seeds, most=st.sampled_from([2, 5, 100]))
+    def rewind(self, rng, most):
+        (name,) = self.pick(rng)
+        count = int(rng.integers(min(most, len(self.requests[name].tokens)) + 1))
+        self.take_back(name, count)
+        if rng.random() < 0.5:
+            self.advance([name], [count + self.page], rng)
+
+    def take_back(self, name, count):
+        self.abandoned.append((request := self.requests[name]).copy())
+        if self.attempt(lambda: self.cache.rewind(name, count), *self.refusals(request, count)) and count:
+            request.truncate(len(request.tokens) - count)
+
+    @has_ready
+    @rule(rng=seeds, count=st.integers(1, 6), shared=st.booleans())
+    def keep_path(self, rng, count, shared):
+        request = self.requests[name := self.pick(rng)[0]]
+        start, path = len(request.tokens), (rng.random(count) < 0.5).nonzero()[0].tolist()
+        tree, kept = request.copy(), request.copy()
+        tree.append(drafts := request.next_tokens(count, rng))
+        kept.append([drafts[i] for i in path])
+        tree.keys[start:] = [kept.keys[start + path.index(i)] if i in path else -9 for i in range(count)]
+        mask = torch.ones(count * (start + count), dtype=torch.bool)
+        if not self.run_step([name], [count], tree.keys[start:], attention_mask="custom", attention_mask_data=mask):
+            return
+        self.requests[name] = tree
+        self.abandoned.append(tree)
+        if tree.admitted and rng.random() < 0.7:
+            self.cache.record_tokens(name, ids := tree.tokens[tree.named :])
+            tree.named += len(ids)
+        if shared:
+            self.cache.fork(name, twin := self.add(tree.fork()))
+        if self.attempt(lambda: self.cache.keep_path(name, count, path), *self.refusals(tree, count)):
+            kept.named = min(tree.named, start) + sum(start + i < tree.named for i in path)
+            kept.ahead, kept.peak, self.requests[name] = [], tree.peak, kept
+            self.published.update(kept.keys)
+        else:
+            self.drop(name)
+        if shared:  # a whole tree is no history to go on from
+            self.contents_are_the_models()
+            self.drop(twin)
+
+    @precondition(lambda self: self.requests)
+    @rule(rng=seeds)
+    def swap(self, rng):
+        swapped = [name for name, request in self.requests.items() if request.swapped]
+        if swapped and (not self.ready() or rng.random() < 0.7):
+            self.requests[swapped[0]].swapped = not self.attempt(lambda: self.cache.swap_in(swapped[0]))
+        else:
+            self.cache.swap_out(name := self.pick(rng)[0])
+            self.requests[name].swapped = True
+
+    @rule()
+    def evict(self):
+        """Takes and spoils every page that the fullest pool calls free."""
+        count = self.cache.get_num_free_blocks() * self.page
+        assert self.run_step(["filler"], [count], [-5] * count)
+        self.cache.free("filler")
+
+    @precondition(lambda self: self.requests)
+    @rule(rng=seeds)
+    def free(self, rng):
+        self.drop(list(self.requests)[rng.integers(len(self.requests))])
+
+    def drop(self, name):
+        self.cache.free(name)
+        del self.requests[name]
+
+    @invariant()
+    def contents_are_the_models(self):
+        self.cache.check_integrity()
+        assert self.cache.stats().num_requests == len(self.requests)
+        for name, request in self.requests.items():
+            assert self.cache.num_tokens(name) == len(request.keys)
+            if not request.swapped:
+                self.check_holds(name, request.keys)
+        for layer, (tables, free) in enumerate(zip(*self.snapshot(), strict=True)):
+            held = {page for pages in tables for page in pages} - {-1}
+            assert len(held) + free == len(self.pools[layer])
+
+    @invariant()
+    def every_hit_is_right(self):
+        """Admits what requests hold or have left, and the two spliced."""
+        known = [*self.abandoned, *self.requests.values()] * self.reuse
+        prompts = {(each.namespace, *each.tokens) for each in known}
+        for old in list(self.abandoned)[-1:]:
+            prompts |= {(old.namespace, *old.tokens, *each.tokens[len(old.tokens) :]) for each in known}
+        for namespace, *tokens in sorted(prompts, key=repr):
+            probe = Request(namespace)
+            probe.append(tokens[: self.cache.admit("probe", [*tokens, 0], namespace=namespace)])
+            self.check_holds("probe", probe.keys)
+            self.cache.free("probe")
+
+    def check_holds(self, name, keys):
+        t = np.arange(len(keys))
+        for layer, (window, pool) in enumerate(zip(self.windows, self.pools, strict=True)):
+            (pages,) = self.cache.get_batch_cache_indices([name], layer)
+            assert len(pages) == -(-len(keys) // self.page)
+            page = np.array(pages, int)[t // self.page]
+            held = page >= 0
+            assert held[(t < self.sinks) | (t > len(keys) - (window or 10**6))].all()
+            expected = (np.array(keys) + layer)[:, None] * [1, -1]
+            assert pool[page, :, t % self.page][held].tolist() == expected[held].tolist()
+
+    def teardown(self):
+        if hasattr(self, "requests"):
+            for name in list(self.requests):
+                self.drop(name)
+            assert self.cache.stats().used_pages == 0
+
+
+TestCache = CacheMachine.TestCase
+TestCache.settings = settings(
+    max_examples=int(os.environ.get("ATTNMUX_MODEL_RUNS", 50)),
+    stateful_step_count=50,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
