@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnmux.errors import InvalidInputError
+from attnmux.private_torch import current_raw_stream
 
 _KEPT_ELEMENTS = 2**21
 
@@ -106,7 +107,7 @@ class StreamOrder:
     def enter(self) -> None:
         """Makes the current stream wait for the one that came here before it."""
         # The public way to ask for the current stream costs several microseconds, in every layer.
-        if self._stream is None or torch._C._cuda_getCurrentRawStream(self._device.index) == self._handle:
+        if self._stream is None or current_raw_stream(self._device.index) == self._handle:
             return
         if not torch.cuda.is_current_stream_capturing():
             current = torch.cuda.current_stream(self._device)

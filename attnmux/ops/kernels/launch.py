@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnmux.ops.dispatch import capability
+from attnmux.private_torch import current_device_index, current_raw_stream
 
 _REMEMBERED = 1024  # strides may follow the lengths
 Launch = Callable[[tuple[int, int, int], Sequence[int]], None]  # takes a grid and pointers, all multiples of 16
@@ -38,7 +39,7 @@ class Launcher:
     ) -> Launch | None:
         """Returns the same launch for other tensors of the same dtypes on the current device, if it can."""
         index = device.index
-        if index is not None and index != torch._C._cuda_getDevice():
+        if index is not None and index != current_device_index():
             with torch.cuda.device(index):  # Triton launches on the current device
                 return self(device, grid, tensors, integers, floats, constants, warps, stages)
         key: list[Any] = [index, integers, floats, constants, warps, stages]
@@ -82,4 +83,4 @@ def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
 
 def _bind(compiled: Any, device: int, rest: tuple[Any, ...]) -> Launch:
     run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-    return lambda grid, pointers: run(*grid, torch._C._cuda_getCurrentRawStream(device), *handles, *pointers, *rest)
+    return lambda grid, pointers: run(*grid, current_raw_stream(device), *handles, *pointers, *rest)
