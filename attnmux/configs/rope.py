@@ -1,15 +1,20 @@
-"""The description of a rotary embedding."""
+"""The description of a rotary position embedding (RoPE). docs/concepts.md gives the formulas."""
 
 from enum import StrEnum
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from attnmux.configs.base import Config
+from attnmux.configs.base import Config, PositiveSize, Size
 from attnmux.configs.model import rope_fields
+
+# A model's length is only compared with a request's, so it may exceed the longest request as long as it fits in int64.
+_ModelLength: TypeAlias = Annotated[int, Field(gt=0, lt=2**63)]
 
 
 class RotaryScalingType(StrEnum):
+    """How RoPE's frequencies are stretched for contexts that are longer than those the model was trained on."""
+
     none = "none"
     linear = "linear"
     dynamic = "dynamic"
@@ -18,58 +23,103 @@ class RotaryScalingType(StrEnum):
     longrope = "longrope"
 
 
-class RopeParams(Config):
-    """Rotates `dim` values of each head. `scale` is the scaling's factor; docs/concepts.md gives the formulas."""
+_REQUIRED_FIELDS = {
+    RotaryScalingType.dynamic: ("max_positions",),
+    RotaryScalingType.llama3: ("original_max_positions",),
+    RotaryScalingType.yarn: ("original_max_positions",),
+    RotaryScalingType.longrope: ("max_positions", "original_max_positions", "short_factor", "long_factor"),
+}
 
-    dim: PositiveInt
+
+class RopeParams(Config):
+    """The frequencies of a rotary embedding.
+
+    Args:
+        dim: How many values of each head are rotated. It must be even.
+        theta: The base of the frequencies.
+        scale_type: The kind of scaling.
+        scale: The scaling's factor.
+        max_positions: The model's longest context. Dynamic scaling and LongRoPE need it.
+        original_max_positions: The longest context before scaling. Llama 3, YaRN and LongRoPE need it.
+        mscale: With `mscale_all_dim`, it sets YaRN's factor on the cosines and sines.
+        mscale_all_dim: The like for that factor's denominator.
+        beta_fast: YaRN keeps the frequencies that make more turns than this over the original context.
+        beta_slow: YaRN divides those that make fewer turns than this by `scale`.
+        truncate: Whether YaRN rounds the ends of its ramp to whole frequencies.
+        attention_factor: Replaces the factor that YaRN or LongRoPE would put on the cosines and sines.
+        low_freq_factor: Llama 3 divides the frequencies that make fewer turns than this by `scale`.
+        high_freq_factor: Llama 3 keeps those that make more turns than this.
+        short_factor: LongRoPE's divisor for each frequency, in requests of up to `original_max_positions` tokens.
+        long_factor: LongRoPE's divisors in longer requests.
+        mrope_section: How many frequencies follow time, height and width in multimodal RoPE.
+
+    Raises:
+        InvalidInputError: A field is out of range, or the scaling lacks a field that it needs.
+    """
+
+    dim: PositiveSize
     theta: PositiveFloat = 10000.0
     scale_type: RotaryScalingType = RotaryScalingType.none
     scale: PositiveFloat = 1.0
-    max_positions: PositiveInt | None = None
-    original_max_positions: PositiveInt | None = None
-    # yarn; attention_factor serves longrope too
+    max_positions: _ModelLength | None = None
+    original_max_positions: _ModelLength | None = None
     mscale: NonNegativeFloat = 1.0
     mscale_all_dim: NonNegativeFloat = 0.0
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
-    # llama3
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
-    # longrope
     short_factor: tuple[PositiveFloat, ...] | None = None
     long_factor: tuple[PositiveFloat, ...] | None = None
-    # mrope: how many frequencies follow time, height and width
-    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
+    mrope_section: tuple[Size, Size, Size] | None = None
 
-    @model_validator(mode="after")
-    def _fields_fit_the_scaling(self) -> Self:
-        if self.dim % 2:
-            raise ValueError(f"dim must be even, got {self.dim}")
-        needed = {
-            "dynamic": ["max_positions"],
-            "llama3": ["original_max_positions"],
-            "yarn": ["original_max_positions"],
-            "longrope": ["max_positions", "original_max_positions", "short_factor", "long_factor"],
-        }
-        if missing := [name for name in needed.get(self.scale_type, []) if getattr(self, name) is None]:
-            raise ValueError(f"scale_type={self.scale_type} needs {' and '.join(missing)}")
-        if self.scale_type == "none" and self.scale != 1:
-            raise ValueError(f"scale={self.scale} needs a scale_type")
-        if self.scale_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must exceed low_freq_factor")
-        for name in ("short_factor", "long_factor"):
-            if (factors := getattr(self, name)) is not None and len(factors) != self.dim // 2:
-                raise ValueError(f"{name} has {len(factors)} values, expected dim / 2 = {self.dim // 2}")
-        if self.mrope_section is not None and sum(self.mrope_section) != self.dim // 2:
-            raise ValueError(f"mrope_section adds up to {sum(self.mrope_section)}, expected dim / 2 = {self.dim // 2}")
-        return self
+    @property
+    def follows_length(self) -> bool:
+        """Whether the frequencies depend on the request's length, so that equal prefixes may have different keys."""
+        return self.scale_type in (RotaryScalingType.dynamic, RotaryScalingType.longrope)
 
     @classmethod
     def from_config(cls, config: Any, layer_type: str | None = None) -> Self:
-        """Reads a model's configuration: an object, a dict, or the path of a config.json or its folder.
+        """Reads the rotary embedding from a model's configuration.
 
-        A model whose RoPE differs by layer, as Gemma 3's does, needs `layer_type`, such as "sliding_attention".
+        Args:
+            config: A Transformers configuration, a dict, or the path of a config.json or of its folder.
+            layer_type: The kind of layer, such as "sliding_attention". A model whose RoPE differs by layer needs it,
+                as Gemma 3 does.
+
+        Returns:
+            The embedding that those layers apply.
+
+        Raises:
+            InvalidInputError: The configuration cannot be read, lacks a field, or describes a model without RoPE.
+            UnsupportedError: The model's RoPE has a feature that attnmux would ignore.
         """
         return cls(**rope_fields(config, layer_type))
+
+    @model_validator(mode="after")
+    def _sizes_fit_the_dim(self) -> Self:
+        if self.dim % 2:
+            raise ValueError(f"dim must be even, got {self.dim}")
+        num_frequencies = self.dim // 2
+        for name in ("short_factor", "long_factor"):
+            factors = getattr(self, name)
+            if factors is not None and len(factors) != num_frequencies:
+                raise ValueError(f"{name} has {len(factors)} values, expected dim / 2 = {num_frequencies}")
+        if self.mrope_section is not None and sum(self.mrope_section) != num_frequencies:
+            total = sum(self.mrope_section)
+            raise ValueError(f"mrope_section adds up to {total}, expected dim / 2 = {num_frequencies}")
+        return self
+
+    @model_validator(mode="after")
+    def _fields_fit_the_scaling(self) -> Self:
+        required = _REQUIRED_FIELDS.get(self.scale_type, ())
+        missing = [name for name in required if getattr(self, name) is None]
+        if missing:
+            raise ValueError(f"scale_type={self.scale_type} needs {' and '.join(missing)}")
+        if self.scale_type == RotaryScalingType.none and self.scale != 1:
+            raise ValueError(f"scale={self.scale} needs a scale_type")
+        if self.scale_type == RotaryScalingType.llama3 and self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+        return self
