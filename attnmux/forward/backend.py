@@ -35,9 +35,15 @@ class AttentionBackend(LayerSpec):
     kernel: ClassVar[type[Kernel]]
     features: ClassVar[frozenset[str]] = frozenset()
     log2_lse: ClassVar[bool] = False  # whether its kernels give the log-sum-exp in base 2
+    # Whether `route` hides no key, and its result stays valid while each row's last segment gains keys. A class that
+    # overrides `route` does not inherit this promise, and must make it again.
+    keeps_route: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__dict__.get("name", cls.__name__)
+        owner = next(base for base in cls.__mro__ if "keeps_route" in vars(base) or "route" in vars(base))
+        if "keeps_route" not in vars(owner):
+            cls.keeps_route = False
 
     def _finish_init(self) -> None:
         self._check_early()
@@ -103,10 +109,11 @@ class AttentionBackend(LayerSpec):
             raise registry.refusal(runner.name, reasons, params)
         if missing := runner.missing():
             raise BackendUnavailableError(f"{runner.name} cannot run here: {'; '.join(missing)}")
-        return replace(params, backend=runner._delegate(params))
+        return replace(params, backend=runner.delegate(params))
 
     @classmethod
-    def _delegate(cls, params: PlanParams) -> "type[AttentionBackend]":
+    def delegate(cls, params: PlanParams) -> "type[AttentionBackend]":
+        """The backend whose kernels run such a layer. A backend that only chooses among others overrides this."""
         return cls
 
     def _exchange(self, plan: Plan, metadata: AttentionMetadata, step: Step) -> Any:

@@ -12,6 +12,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.forward.kernel import Inputs, Kernel
 from attnmux.forward.rules import visible_groups
 from attnmux.forward.segments import Group, Segments
+from attnmux.forward.visibility import visibility_of
 from attnmux.limits import MAX_MASK_ELEMENTS
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import Planned
@@ -43,6 +44,7 @@ class Plan(Planned):
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         super().__init__()
         self.params, self._device = params, device
+        self._keeps_route = visibility_of(params).keeps_route and params.backend.keeps_route
         self.mask_capacity: int | None = None  # the size of the custom mask that a graph has captured
         self._lse = self._scratch(torch.float32)  # for the merges, where the caller wants none
         self._kernels: dict[tuple[str, str, int], _Launch] = {}
@@ -54,9 +56,7 @@ class Plan(Planned):
             self._advance(last, step)
         else:
             self._route(step)
-        params = self.params
-        jumps = params.window or params.chunk or (params.star and params.input_type == "context_only")
-        if not (jumps or params.mask == "custom" or params.batch_invariant or self.reads_inputs):
+        if self._keeps_route and not self.reads_inputs:
             self._steady = step.rows
 
     def _advance(self, last: Rows, step: Step) -> None:

@@ -142,6 +142,8 @@ def whimsical_costs(monkeypatch):
 class RoutedLikeFlashInfer(attnmux.VanillaAttention):
     """Torch runs FlashInfer's routes, which must keep to what its kernels assume. This says nothing of the kernels."""
 
+    keeps_route = True
+
     @classmethod
     def limits(cls, params):
         return [reason for reason in attnmux.FlashInferAttention.limits(params) if "window" in reason]
@@ -160,6 +162,7 @@ class RoutedLikeFlashInfer(attnmux.VanillaAttention):
 
 class RoutedLikeTriton(attnmux.VanillaAttention):
     route = attnmux.TritonAttention.route
+    keeps_route = True
 
 
 def conforming(backend, seeds, device, rng):

@@ -19,6 +19,7 @@ class _FlashInferAndTriton(AttentionBackend):
 
     name = "FLASHINFER+TRITON"
     log2_lse = True
+    keeps_route = True
 
     @classmethod
     def missing(cls) -> list[str]:
@@ -57,5 +58,5 @@ class AutoAttention(AttentionBackend):
         return [f"{name}: {', '.join(each)}" for name, each in reasons.items()] if all(reasons.values()) else []
 
     @classmethod
-    def _delegate(cls, params: PlanParams) -> type[AttentionBackend]:
+    def delegate(cls, params: PlanParams) -> type[AttentionBackend]:
         return next(backend for backend in cls._candidates(params) if not backend.unsupported(params))

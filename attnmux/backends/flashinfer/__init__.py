@@ -23,6 +23,7 @@ _HEAD_SIZES = (64, 128, 256)
 class FlashInferAttention(AttentionBackend):
     name = "FLASHINFER"
     log2_lse = True
+    keeps_route = True
     features = frozenset(["window", "custom mask", "soft cap", "ALiBi", "FP8 cache", "MLA", "CUDA graphs"])
 
     @classmethod

@@ -14,6 +14,7 @@ from attnmux.ops.dispatch import gpu_capability, has_triton, interpreting
 class TritonAttention(AttentionBackend):
     name = "TRITON"
     log2_lse = True
+    keeps_route = True
     features = frozenset(
         [
             *("window", "custom mask", "soft cap", "ALiBi", "relative bias"),
