@@ -35,7 +35,8 @@ from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import KVCacheParams
 from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_padded
 from attnmux.ops.merge import merge_states
-from attnmux.parallel.mapping import Mapping, star_partition
+from attnmux.parallel.mapping import Mapping
+from attnmux.parallel.placement import star_partition
 
 __version__ = "0.1.0"
 

@@ -77,6 +77,13 @@ def ranges(starts: Ints | int, lengths: Ints) -> Ints:
     return result
 
 
+def zero_padded(values: Ints, count: int) -> Ints:
+    """`values`, followed by zeros up to a length of `count`."""
+    result = np.zeros(count, np.int64)
+    result[: len(values)] = values
+    return result
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 

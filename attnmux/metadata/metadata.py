@@ -1,7 +1,5 @@
 """The description of one batch, shared by all the layers that run it."""
 
-import itertools
-import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn, Self
@@ -10,17 +8,19 @@ import numpy as np
 import torch
 
 from attnmux.arrays import Ints, IntsLike, as_int, as_ints
-from attnmux.device import allocate, is_capturing, resolve_device
+from attnmux.device import is_capturing
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.config import CacheType
 from attnmux.kvcache.ledger import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_ROWS, MAX_STEP_TOKENS
 from attnmux.metadata.bookkeeping import check_cross_requests, commit, context_lens
+from attnmux.metadata.core import MetadataCore
+from attnmux.metadata.handles import BY_HANDLE as BY_HANDLE
+from attnmux.metadata.handles import new_handle
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.rows import KVCacheParams, Rows
-from attnmux.metadata.step import Resources, Step, Workspace, check_same_batch
+from attnmux.metadata.step import Step, check_same_batch
 from attnmux.metadata.tables import GivenTables, ManagedTables
 from attnmux.parallel.mapping import Mapping
 
@@ -39,10 +39,6 @@ _STEP_FIELDS = frozenset(
 _FIXED_FIELDS = frozenset(
     ["max_num_requests", "max_num_tokens", "kv_cache_manager", "mapping", "is_cuda_graph", "workspace_buffer"]
 )
-
-# Compiled code names a metadata object by a number in a tensor, so that it need not compile again for the next one.
-BY_HANDLE: "weakref.WeakValueDictionary[int, AttentionMetadata]" = weakref.WeakValueDictionary()
-_handles = itertools.count()
 
 
 class AttentionMetadata:
@@ -85,24 +81,19 @@ class AttentionMetadata:
         self.seq_lens, self.seq_lens_kv, self.prompt_lens = seq_lens, seq_lens_kv, prompt_lens
         self.num_contexts, self.num_queries, self.request_ids = num_contexts, num_queries, request_ids
         self.kv_cache_params, self.position_ids = kv_cache_params, position_ids
-        self._step: Step | None = None
-        self._problem = "call prepare() or enter step() first"
+        self.core = MetadataCore(kv_cache_manager, workspace_buffer, self.is_cuda_graph, new_handle(self))
         self._stepping = False
         self._tokens_per_row: int | None = None
-        self._token_checksum = 0  # for Star's ranks to compare, where the step's token ids are known
-        self._handle = allocate((), torch.int64, torch.device("cpu")).fill_(number := next(_handles))
-        BY_HANDLE[number] = self
+        self._handle = self.core.handle
         if kv_cache_manager and not is_cuda_graph:  # a graph must keep the memory that a replay would write to
             kv_cache_manager._storage.borrowers.add(self)
-        owner = kv_cache_manager or workspace_buffer
-        self._settle_on(resolve_device(None if owner is None else owner.device))
 
     def __setattr__(self, name: str, value: Any) -> None:
         fields = self.__dict__
         if name in _STEP_FIELDS and name in fields:
             if self._stepping:
                 raise InvalidInputError(f"{name} cannot be assigned inside step()")
-            fields["_step"], fields["_problem"] = None, f"{name} was assigned; call prepare() again"
+            self.core.invalidate(f"{name} was assigned; call prepare() again")
         elif name in _FIXED_FIELDS and name in fields:
             raise InvalidInputError(f"{name} is fixed when the metadata is built; build another")
         fields[name] = value
@@ -122,11 +113,11 @@ class AttentionMetadata:
 
     @property
     def plan_counts(self) -> dict[PlanParams, int]:
-        return self._plans.counts()
+        return self.core.plans.counts()
 
     def explain(self) -> str:
         """Which kernels the latest step runs, and why."""
-        return self._plans.explain(self._last)
+        return self.core.plans.explain(self.core.last)
 
     def prepare(self) -> None:
         """Reads the fields, uploads the step and re-plans the known layers. It never allocates pages or commits."""
@@ -138,6 +129,7 @@ class AttentionMetadata:
                 cross.prepare()
             return
         try:
+            self.core.start_log()
             self._prepare_fields()
             if cross is not None:
                 cross.prepare()
@@ -170,6 +162,7 @@ class AttentionMetadata:
             seq_lens_kv = _zeros_like(seq_lens)
         reservation, assigned = None, {name: self.__dict__[name] for name in _STEP_FIELDS}
         try:
+            self.core.start_log()
             rows = Rows(seq_lens, seq_lens_kv, num_contexts, num_queries)
             if manager is None:
                 self._place(rows, np.zeros(rows.count, np.int64), prompt_lens, None)
@@ -202,10 +195,11 @@ class AttentionMetadata:
             raise
         finally:
             self.__dict__.update(assigned)  # or a later prepare() would inherit this step's arguments
-        self.__dict__.update(_step=None, _stepping=False, _problem="its step has ended; enter step() again")
+        self._stepping = False
+        self.core.invalidate("its step has ended; enter step() again")
         if reservation is not None and manager is not None and not manager._ledger.closed:
             # A graph's replay runs no Python, so it has run whatever is planned.
-            planned = (plan.params for plan in self._plans.values() if plan.params)
+            planned = (plan.params for plan in self.core.plans.entries() if plan.params)
             commit(manager, reservation, rows, self._latest().run_with.values() or planned, self.mapping)
 
     def create_cuda_graph_metadata(self, max_batch_size: int, max_draft_tokens: int = 0) -> Self:
@@ -227,39 +221,36 @@ class AttentionMetadata:
             graph.cross = (
                 graph if self.cross is self else self.cross.create_cuda_graph_metadata(count, max_draft_tokens)
             )
-        graph._tokens_per_row, graph._resources.workspace = tokens_per_row, self._resources.workspace
+        graph._tokens_per_row, graph.core.resources.workspace = tokens_per_row, self.core.resources.workspace
         graph._load_padding()
         return graph
 
-    # For the layers
+    # Older names for what `core` has.
 
     def _current(self, device: torch.device) -> Step:
-        """The prepared step, with the current stream ordered after it."""
-        if (step := self._step) is None:
-            raise InvalidInputError(f"this metadata is not prepared: {self._problem}")
-        if device != step.device:
-            if self.kv_cache_manager is not None or self.workspace_buffer is not None:
-                raise InvalidInputError(f"q is on {device}, expected {step.device} like the cache and the workspace")
-            self._settle_on(device)  # with no cache, only the first forward tells the device
-            step = self._load(step.rows, None, step.position_ids)
-        if step.tables is not None:
-            step.tables.check_fresh()
-        step.resources.streams.enter()
-        return step
+        return self.core.current_step(device)
 
-    def _settle_on(self, device: torch.device) -> None:
-        self._resources = Resources(self.kv_cache_manager, device, Workspace(device, self.workspace_buffer))
-        self._plans = PlanCache()
-        self._bindings: dict[Hashable, Any] = {}  # what each layer has looked up for this metadata
-        self._last: Step | None = None
+    @property
+    def _plans(self) -> Any:
+        return self.core.plans
+
+    @property
+    def _bindings(self) -> dict[Hashable, Any]:
+        return self.core.bindings
+
+    @property
+    def _token_checksum(self) -> int:
+        return self.core.token_checksum
+
+    @_token_checksum.setter
+    def _token_checksum(self, value: int) -> None:
+        self.core.token_checksum = value
 
     def _drop_pools(self) -> None:
-        self._bindings.clear()
+        self.core.bindings.clear()
 
     def _latest(self) -> Step:
-        if self._last is None:
-            raise InvalidInputError(f"this metadata is not prepared: {self._problem}")
-        return self._last
+        return self.core.latest_step()
 
     def _prepare_fields(self) -> None:
         manager, params = self.kv_cache_manager, self.kv_cache_params
@@ -340,15 +331,7 @@ class AttentionMetadata:
         self._tokens_per_row, rows.num_contexts = each, 0
 
     def _load(self, rows: Rows, tables: ManagedTables | GivenTables | None, position_ids: Any) -> Step:
-        if is_capturing(self._resources.device):
-            raise InvalidInputError(
-                "cannot prepare during CUDA graph capture: prepare first, and capture forward alone"
-            )
-        step = Step(rows, tables, position_ids, self._resources)
-        step.follow(self._last)
-        self._plans.replan(step, strict=self.is_cuda_graph)
-        self.__dict__.update(_step=step, _last=step)
-        return step
+        return self.core.load(rows, tables, position_ids)
 
     def _load_padding(self) -> None:
         if (manager := self.kv_cache_manager) is not None:
@@ -359,11 +342,12 @@ class AttentionMetadata:
 
     def _abandon(self, problem: str) -> None:
         manager = self.kv_cache_manager
-        self.__dict__.update(_step=None, _stepping=False, _problem=problem)
+        self._stepping = False
+        self.core.invalidate(problem)
         if self._tokens_per_row and manager and not manager._ledger.closed and not is_capturing(manager.device):
             self._load_padding()  # so that a replay cannot write to pages that were handed back
         else:
-            self._last = None
+            self.core.last = None
 
     def _cross_step(self, ids: Any, lens: Any, kv_lens: Any, num_contexts: int | None) -> AbstractContextManager[Any]:
         if self.cross is None or self.cross is self:

@@ -1,53 +1,168 @@
-"""What a metadata object works out once per step, for all the layers that share it."""
+"""The plan cache: what a metadata object works out once per step, for all the layers that share it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import torch
 
 from attnmux.device import is_capturing
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 
+IDLE_STEPS = 32  # An entry that no layer has used for this many steps is dropped by the next sweep.
+_MAX_BINDINGS = 4096  # Many bindings can share one plan, so dropping plans alone would not bound them.
+_NEVER = -1
+
 
 class Planned(ABC):
-    """An attention plan, or a step's rotary table."""
+    """An entry of the plan cache, such as an attention plan or a step's rotary table.
 
-    params: PlanParams | None = None  # of an attention plan
+    Attributes:
+        params: The key of an attention plan, or None for any other kind of entry.
+        step: The step that the entry is planned for.
+        count: How often it has been planned.
+        last_used: The serial number of the latest step in which a layer used it.
+    """
+
+    params: PlanParams | None = None
 
     def __init__(self) -> None:
         self.step: Step | None = None
         self.count = 0
+        self.last_used = _NEVER
+        self._used_by: Step | None = None
 
     def ensure(self, step: Step) -> None:
-        if self.step is not step:
-            if is_capturing(step.device):
-                raise InvalidInputError("cannot plan during CUDA graph capture: run each layer once before capturing")
-            step.resources.streams.enter_to_plan()
-            self.step = None
-            self.update(step)
-            self.step = step
-            self.count += 1
+        """Notes that a layer uses the entry in this step, and plans it unless that has been done."""
+        if self._used_by is not step:
+            if self.step is not step:
+                _begin_late_planning(step)
+                self.plan_for(step)
+            self.last_used = step.serial
+            self._used_by = step
+
+    def plan_for(self, step: Step) -> None:
+        """Plans the entry. If that fails, the entry is planned for no step."""
+        self.step = None
+        self._used_by = None
+        self.update(step)
+        self.step = step
+        self.count += 1
 
     @abstractmethod
-    def update(self, step: Step) -> None: ...
+    def update(self, step: Step) -> None:
+        """Does the entry's work for a new step."""
 
     def explain(self) -> list[str]:
+        """The entry's lines in `AttentionMetadata.explain`."""
         return []
 
 
-class PlanCache(dict[Hashable, Planned]):
-    def replan(self, step: Step, *, strict: bool) -> None:
-        """Unless `strict`, a key that this step doesn't suit is left for its `forward`, if any comes, to report."""
-        for planned in self.values():
-            try:
-                planned.ensure(step)
-            except (InvalidInputError, UnsupportedError):
-                if strict and planned.count:
-                    raise
+Entry = TypeVar("Entry", bound=Planned)
+
+
+class PlanCache:
+    """The entries of one metadata object. A new step plans those that the layers used last, and no others.
+
+    Entries are dropped only when a new step is loaded, and `bindings` is emptied with them. So an entry may be held
+    in a binding, or for the length of a step, but nowhere else.
+
+    Attributes:
+        bindings: What each layer has looked up for this metadata, under keys of the layers' own choosing.
+    """
+
+    def __init__(self, device: torch.device, keeps_all: bool) -> None:
+        """`keeps_all` is for graph metadata: a replay runs no Python, so any entry may be in use without a sign."""
+        self.bindings: dict[Hashable, Any] = {}
+        self._entries: dict[Hashable, Planned] = {}
+        self._device = device
+        self._keeps_all = keeps_all
+        self._next_sweep = IDLE_STEPS
+
+    def get_or_create(self, key: Hashable, create: Callable[[], Entry]) -> Entry:
+        """The entry under `key`, which `create` makes if there is none. Call its `ensure` before each use.
+
+        Raises:
+            InvalidInputError: If the entry would have to be made during CUDA graph capture.
+        """
+        entry = self._entries.get(key)
+        if entry is None:
+            if is_capturing(self._device):
+                raise _cannot_plan()
+            entry = self._entries[key] = create()
+        return cast(Entry, entry)
+
+    # The methods of a dict that the layers still use.
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def __getitem__(self, key: Hashable) -> Any:
+        return self._entries[key]
+
+    def __setitem__(self, key: Hashable, entry: Planned) -> None:
+        self._entries[key] = entry
+
+    def get(self, key: Hashable) -> Any:
+        return self._entries.get(key)
+
+    def setdefault(self, key: Hashable, entry: Planned) -> Any:
+        return self._entries.setdefault(key, entry)
+
+    def entries(self) -> list[Planned]:
+        """Every entry, the oldest first."""
+        return list(self._entries.values())
+
+    def replan(self, step: Step) -> None:
+        """Plans ahead for a new step, so that its forward calls have only to launch."""
+        if self._keeps_all:
+            for entry in self._entries.values():
+                if entry.count:
+                    entry.plan_for(step)
+            return
+
+        # A step in which no layer ran says nothing about use, so time is counted up to the latest one in which any did.
+        latest = 0
+        for entry in self._entries.values():
+            if entry.last_used > latest:
+                latest = entry.last_used
+        if latest >= self._next_sweep:
+            self._drop_idle(latest)
+        for entry in self._entries.values():
+            if entry.last_used == latest:
+                try:  # noqa: SIM105 (`suppress` costs a microsecond.)
+                    entry.plan_for(step)
+                except (InvalidInputError, UnsupportedError):
+                    pass  # The step doesn't suit this entry. If a layer uses it all the same, its forward reports why.
 
     def counts(self) -> dict[PlanParams, int]:
-        return {plan.params: plan.count for plan in self.values() if plan.params and plan.count}
+        """How often each attention plan has been planned."""
+        return {entry.params: entry.count for entry in self._entries.values() if entry.params and entry.count}
 
     def explain(self, step: Step | None) -> str:
-        lines = [line for plan in self.values() if step and plan.step is step for line in plan.explain()]
+        """Describes the entries that are planned for this step."""
+        lines = []
+        for entry in self._entries.values():
+            if step is not None and entry.step is step:
+                lines += entry.explain()
         return "\n".join(lines) or "nothing is planned yet: a layer's first forward makes its plan"
+
+    def _drop_idle(self, now: int) -> None:
+        kept = {key: entry for key, entry in self._entries.items() if entry.last_used > now - IDLE_STEPS}
+        if len(kept) < len(self._entries) or len(self.bindings) > _MAX_BINDINGS:
+            self.bindings.clear()
+            self._entries = kept
+        self._next_sweep = now + IDLE_STEPS
+
+
+def _begin_late_planning(step: Step) -> None:
+    """A layer that plans for itself may be on another stream than the one that loaded the step."""
+    if is_capturing(step.device):
+        raise _cannot_plan()
+    step.resources.streams.enter_to_plan()
+
+
+def _cannot_plan() -> InvalidInputError:
+    return InvalidInputError("cannot plan during CUDA graph capture: run each layer once before capturing")

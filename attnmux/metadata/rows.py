@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from attnmux.arrays import Bools, Ints, as_int, as_ints, ceil_div, indptr, ranges
+from attnmux.arrays import Ints, as_int, as_ints, indptr, ranges
 from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
-from attnmux.parallel.mapping import Mapping, Share
+from attnmux.parallel.mapping import Mapping
+from attnmux.parallel.placement import Shard, StarPlacement
+from attnmux.parallel.placement import Spans as Spans
 
 
 @dataclass
@@ -19,32 +21,6 @@ class KVCacheParams:
     use_cache: bool = True
     num_cached_tokens_per_seq: Any = None
     block_ids_per_seq: Any = None
-
-
-class Spans(NamedTuple):
-    """Runs of this step's tokens with consecutive positions."""
-
-    row: Ints
-    start: Ints  # among the step's tokens
-    length: Ints
-    position: Ints
-
-
-class Shard(NamedTuple):
-    """Where this rank stores each row, when contexts are split across ranks."""
-
-    context_lens: Ints
-    share: Share
-    shift: Ints  # a position of the rank's own, less its slot in the request
-    stores_tail: bool  # the tokens after the context
-
-    def slots(self, rows: Any, positions: Ints) -> Ints:
-        return np.where(positions < self.share.start[rows], positions, positions - self.shift[rows])
-
-    def keeps_order(self, in_context: Bools) -> bool:
-        """Whether the new keys of such rows are stored here, and with no gap after the anchor's copy."""
-        gaps = self.share.start - self.shift - self.share.anchor
-        return bool((self.stores_tail or in_context.all()) and not gaps.any())
 
 
 class Rows:
@@ -92,34 +68,9 @@ class Rows:
 
         Within a context, `cached` and `totals` are the position of the next token that this rank feeds.
         """
-        if self.num_contexts is None and (self.cached < np.maximum(context_lens, 1)).any():
-            raise InvalidInputError("across ranks, a step with an unfinished context needs num_contexts")
+        placed = StarPlacement(mapping).place(self.q_lens, self.cached, context_lens, self.num_contexts, page_size)
         self.num_contexts = self.num_contexts or 0
-        in_context = np.arange(self.count) < self.num_contexts
-        anchor, start, end = share = Share.of(context_lens, mapping)
-        size = anchor + end - start
-        before = np.minimum(self.cached, anchor) + np.clip(self.cached - start, 0, end - start)
-        after = before + self.q_lens * in_context
-        for bad, problem in (
-            (in_context & (context_lens == 0), "is a context and needs its whole length in prompt_lens"),
-            (in_context & (self.cached > context_lens), "is given as a context, but has gone past its context"),
-            (after > size, "brings more tokens than remain of this rank's star_partition"),
-            (~in_context & (self.cached < np.maximum(context_lens, 1)), "needs its context fed first, on every rank"),
-        ):
-            if bad.any():
-                raise InvalidInputError(f"row {bad.argmax()} {problem} (prompt_lens {context_lens[bad.argmax()]})")
-        padded = ceil_div(anchor, page_size) * page_size  # the anchor's copy has pages of its own
-        self.shard = Shard(context_lens, share, start - padded, mapping.cp_rank == mapping.cp_size - 1)
-        fed_to = np.where(after < anchor, after, start + after - anchor)
-        self.totals = np.where(in_context, np.where(after == size, context_lens, fed_to), self.totals)
-        held_to = np.where(in_context, fed_to, self.totals if self.shard.stores_tail else end)
-        self.slots = self.shard.slots(slice(None), held_to)
-        copied = np.minimum(after, anchor) - np.minimum(before, anchor)
-        own = np.where(in_context, start + np.maximum(before - anchor, 0), self.cached)
-        rows, starts = self.spans.row, self.spans.start
-        pairs = (rows, rows), (starts, starts + copied), (copied, self.q_lens - copied), (before, own)
-        self.spans = Spans(*(np.stack(pair, 1).ravel() for pair in pairs))
-        self.spans = Spans(*(column[self.spans.length > 0] for column in self.spans))
+        self.shard, self.totals, self.slots, self.spans = placed
         self.single = self.single and not self.num_contexts
 
     def pad(self, count: int, tokens_per_row: int) -> None:
@@ -134,9 +85,7 @@ class Rows:
             self._index()
             self.spans = Spans(self._numbers[:-1], self.q_starts[:-1], self.q_lens, self.cached)
             if self.shard:
-                lens, share, shift, stores_tail = self.shard
-                lens, shift, *bounds = (np.concatenate([x, extra]) for x in (lens, shift, *share))
-                self.shard = Shard(lens, Share(*bounds), shift, stores_tail)
+                self.shard = self.shard.padded(count)
 
     def follows(self, earlier: "Rows") -> bool:
         """Whether both steps decode one token in each row, this one straight after the other."""

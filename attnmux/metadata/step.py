@@ -14,6 +14,7 @@ from attnmux.limits import MAX_POSITION
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import GivenTables, ManagedTables, PageTable
+from attnmux.metadata.writes import WriteLog
 
 
 class Workspace:
@@ -41,6 +42,7 @@ class Resources:
         self.manager, self.device, self.workspace = manager, device, workspace
         self.streams = manager._storage.streams if manager else StreamOrder(device)
         self.uploader = Uploader(device, torch.int64)
+        self.log = WriteLog(0)
 
 
 class Step:
@@ -50,6 +52,8 @@ class Step:
         self.rows, self.tables, self.resources, self.device = rows, tables, resources, resources.device
         self.position_ids = ids = _check_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
         self.kind = rows.cross, tables is not None
+        self.serial = resources.log.serial
+        self.note_write = resources.log.note_write  # (layer_idx, rule, first_row, last_row)
         self.run_with: dict[int, PlanParams] = {}  # by identity, as hashing one is slow
         self.continues: Rows | None = None  # the rows of the last step, if this one is its steady next
         resources.streams.enter_to_plan()

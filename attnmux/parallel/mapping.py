@@ -1,12 +1,9 @@
 """Where this process stands among the ranks, and which part of a Star context is its own."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
-import numpy as np
-import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from attnmux.arrays import Ints, as_int
 from attnmux.configs.base import Config
 from attnmux.errors import InvalidInputError
 
@@ -70,24 +67,6 @@ class Mapping(Config):
         return self.rank % self.tp_size
 
 
-class Share(NamedTuple):
-    """One rank's part of each context: a copy of positions `[0, anchor)`, then its own `[start, end)`."""
-
-    anchor: Ints
-    start: Ints
-    end: Ints
-
-    @classmethod
-    def of(cls, context_lens: Ints, mapping: Mapping) -> "Share":
-        star = star_config(mapping)
-        each, extra = np.divmod(-(-context_lens // star.block_size), mapping.cp_size)
-        start, end = (
-            np.minimum((each * rank + np.minimum(rank, extra)) * star.block_size, context_lens)
-            for rank in (mapping.cp_rank, mapping.cp_rank + 1)
-        )
-        return cls(np.where((start > 0) & (end > start), star.cp_anchor_size, 0), start, end)
-
-
 def star_config(mapping: Mapping | None) -> StarConfig:
     if not isinstance(mapping, Mapping) or mapping.cp_config is None:
         raise InvalidInputError(
@@ -95,9 +74,3 @@ def star_config(mapping: Mapping | None) -> StarConfig:
             f"got {mapping!r}"
         )
     return mapping.cp_config
-
-
-def star_partition(context_len: int, mapping: Mapping) -> torch.Tensor:
-    """The original positions of the tokens that this rank feeds in phase 1, the anchor's copy first."""
-    anchor, start, end = (int(x[0]) for x in Share.of(np.array([as_int(context_len, "context_len")]), mapping))
-    return torch.cat([torch.arange(anchor, device="cpu"), torch.arange(start, end, device="cpu")])

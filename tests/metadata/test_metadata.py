@@ -370,7 +370,7 @@ def test_vanillas_long_prefill_builds_no_score_matrix():
 def test_dropped_metadata_frees_its_plans_without_the_collector():
     bench = Bench("VANILLA")
     bench.step([0], [5])
-    plan = weakref.ref(next(iter(bench.metadata._plans.values())))
+    plan = weakref.ref(bench.metadata.core.plans.entries()[0])
     gc.disable()
     try:
         bench.metadata = None
