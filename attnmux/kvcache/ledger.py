@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from attnmux.kvcache.tables import RELEASED, PageTables
 
 RequestId: TypeAlias = int | str
 CopySlots: TypeAlias = Callable[[list[tuple[int, Ints, Ints]]], None]  # layer group, source slots, target slots
+
+
+class Requests(NamedTuple):
+    """Some requests, and where the ledger keeps them."""
+
+    ids: list[RequestId]
+    records: Ints  # 0 for a request that is not in the cache
 
 
 class LayerGroup:

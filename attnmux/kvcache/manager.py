@@ -13,6 +13,7 @@ from attnmux.errors import AttnmuxError, InvalidInputError, UnsupportedError
 from attnmux.kvcache import speculation
 from attnmux.kvcache.beams import gather_beams
 from attnmux.kvcache.config import CacheType, KvCacheConfig
+from attnmux.kvcache.core import CacheCore
 from attnmux.kvcache.ledger import LayerGroup, Ledger, RequestId, as_id_list, as_request_id
 from attnmux.kvcache.prefix import PrefixIndex, namespace_digest
 from attnmux.kvcache.reservation import Reservation
@@ -114,6 +115,7 @@ class KVCacheManager:
         self._prefixes = PrefixIndex(self._ledger)
         self._swap = SwapSpace(self._ledger, storage)
         self._admitted_tokens = self._reused_tokens = 0
+        self.core = CacheCore(self)
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a KVCacheManager cannot be copied or pickled; `fork` copies a request")
@@ -243,6 +245,8 @@ class KVCacheManager:
         self._swap.saved.clear()
         self._prefixes.trails.clear()
         self._storage.release()
+        for owner, method in list(self.core._listeners.items()):
+            method(owner)
 
     # Reuse
 
@@ -273,6 +277,14 @@ class KVCacheManager:
             if row not in self._prefixes.trails:
                 raise InvalidInputError(f"request {request_id!r} was not admitted, so its prompt's ids are unknown")
             self._prefixes.record(row, tokens)
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets every reusable prefix, as new weights require. Requests in flight go on, but publish nothing."""
+        self._ledger.check_open()
+        for trail in self._prefixes.trails.values():
+            trail.publishes = False
+        for group in self._ledger.groups:
+            group.pool.unpublish_all()
 
     # For the metadata, the layers and the integrations
 

@@ -70,6 +70,11 @@ class PagePool:
         if key not in self._page_of and page not in self._key_of:
             self._page_of[key], self._key_of[page], self._keyed[page] = page, key, True
 
+    def unpublish_all(self) -> None:
+        self._free[self._num_free : self.available] = list(self._idle)
+        self._num_free = self.available
+        self._idle, self._page_of, self._key_of, self._keyed[:] = OrderedDict(), {}, {}, False
+
     def _evict(self, count: int) -> Ints:
         pages = [self._idle.popitem(last=False)[0] for _ in range(count)]
         for page in pages:

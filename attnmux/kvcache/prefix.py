@@ -22,12 +22,13 @@ class Trail:
     tokens: bytearray
     digests: list[bytes] = field(default_factory=list)  # of the namespace, then of each published page
     open: bool = True  # False once it is unclear where further ids would stand
+    publishes: bool = True
 
     def __len__(self) -> int:
         return len(self.tokens) // _TOKEN_BYTES
 
     def copy(self) -> "Trail":
-        return Trail(self.tokens.copy(), self.digests.copy(), self.open)
+        return Trail(self.tokens.copy(), self.digests.copy(), self.open, self.publishes)
 
 
 class PrefixIndex:
@@ -95,7 +96,7 @@ class PrefixIndex:
 
     def publish(self, row: int) -> None:
         """Makes the pages findable that are now full, committed and named."""
-        if (trail := self.trails.get(row)) is None:
+        if (trail := self.trails.get(row)) is None or not trail.publishes:
             return
         ledger, done = self._ledger, len(trail.digests) - 1
         for index, key in enumerate(self._keys(trail, min(len(trail), ledger.reusable[row]) // ledger.page_size), done):

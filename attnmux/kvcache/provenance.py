@@ -1,0 +1,129 @@
+"""How a page's keys were computed, and the report in which a step says so.
+
+A layer's keys depend on what every layer before it saw. So a page is identified by its tokens and also by the rule
+that each layer followed. This file holds only values; `publishing.py` applies them to requests.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from attnmux.arrays import Ints
+from attnmux.parallel.mapping import StarConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """What one layer saw, and all else that changes its results. Build one for each kind of call, not for each step.
+
+    Attributes:
+        mask: "causal", "full" or "custom".
+        window: The sliding window, sink tokens included.
+        chunk: The size of a chunk of local attention.
+        sink_tokens: The leading tokens that stay visible outside the window.
+        star: Star attention's block and anchor sizes.
+        details: All else that changes results, such as scales, the soft cap, biases, RoPE and a plug-in's options.
+            It must leave out what doesn't: the backend, graphs, the input type, and the phase of an MLA layer, whose
+            context and generation layers continue each other's pages.
+        publishes: Whether a token's result depends only on the tokens before it, so that its page may be reused.
+        publishes_paths: Whether, under a custom mask, a path of a tree gets what the causal mask would give it.
+    """
+
+    mask: str = "causal"
+    window: int | None = None
+    chunk: int | None = None
+    sink_tokens: int = 0
+    star: StarConfig | None = None
+    details: Hashable = None
+    publishes: bool = False
+    publishes_paths: bool = False
+
+    def along_a_path(self) -> "Rule":
+        """The rule that one path of a tree follows: a tree's custom mask is the causal mask along each path."""
+        if self.mask == "custom":
+            return replace(self, mask="causal")
+        return self
+
+    def agrees_with(self, other: "Rule", length: int) -> bool:
+        """Whether both rules give the same results for the first `length` tokens of a request."""
+        return self is other or self._within(length) == other._within(length)
+
+    def describe(self) -> str:
+        """The rule in a few words, for an error message."""
+        words = [f"the {self.mask} mask"]
+        if self.window:
+            words.append(f"attention_window_size={self.window}")
+        if self.sink_tokens:
+            words.append(f"sink_token_length={self.sink_tokens}")
+        if self.chunk:
+            words.append(f"attention_chunk_size={self.chunk}")
+        if self.star:
+            words.append(f"Star blocks of {self.star.block_size} with an anchor of {self.star.cp_anchor_size}")
+        return ", ".join(words)
+
+    def _within(self, length: int) -> "Rule":
+        """This rule without what has no effect on the first `length` tokens."""
+        rule = replace(self, publishes=False, publishes_paths=False)
+        if self.window is None or self.window >= length:
+            rule = replace(rule, window=None, sink_tokens=0)
+        if self.chunk and self.chunk >= length:
+            rule = replace(rule, chunk=None)
+        if self.star and self.star.block_size >= length:
+            rule = replace(rule, star=None)
+        return rule
+
+
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    """The rule that each layer followed for a run of tokens. A cache makes one object for each distinct value."""
+
+    rules: dict[int, Rule]  # by layer index, for every layer that the cache stores
+
+    def agrees_with(self, other: "Provenance", length: int) -> bool:
+        """Whether both give the same keys to the first `length` tokens of a request."""
+        if self is other or length == 0:
+            return True
+        return all(rule.agrees_with(other.rules[layer_idx], length) for layer_idx, rule in self.rules.items())
+
+
+class LayerWrite(NamedTuple):
+    """One call of a layer wrote the step's rows from `first_row` up to, but not including, `last_row`."""
+
+    layer_idx: int
+    rule: Rule
+    first_row: int
+    last_row: int
+
+
+class Proof(Protocol):
+    """Says later whether a step's layers ran. A CUDA graph replays without Python, so only the device can tell."""
+
+    def ready(self) -> bool:
+        """Whether `result` would return at once. It never waits."""
+
+    def result(self) -> bool:
+        """Whether all the reported layers ran. It may wait for the device, and may be called more than once."""
+
+
+class ShardReport(NamedTuple):
+    """Where a step's rows are stored, when their contexts are split across ranks. Padding rows are ignored."""
+
+    context_lens: Ints  # each row's whole context, across all ranks
+    anchor_lens: Ints  # the tokens of the anchor's copy that this rank holds for each row
+    stores_tail: bool  # whether this rank stores the tokens after the context
+
+
+class StepReport(NamedTuple):
+    """What a step tells the cache when it commits. The default reports no layer, and so publishes nothing.
+
+    Attributes:
+        writes: Each layer call whose cache write was issued, as a `LayerWrite` or a plain tuple of its fields.
+        num_contexts: How many leading rows are contexts. Under Star attention only those are published.
+        shard: The rows' placement, if their contexts are split across ranks. Such a step publishes nothing.
+        proof: Given if `writes` lists what a captured graph would write, and the host cannot see whether it ran.
+    """
+
+    writes: Sequence[tuple[int, Rule, int, int]] = ()
+    num_contexts: int = 0
+    shard: ShardReport | None = None
+    proof: Proof | None = None
