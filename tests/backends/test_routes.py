@@ -33,9 +33,9 @@ def cut(lengths, layer, contexts=None):
     return rows, visible_groups(rows, 0, rows.count, layer)
 
 
-def route(lengths, card=CARD, rival=None, **changes):
+def route(lengths, card=CARD, **changes):
     rows, groups = cut(lengths, layer := params(**changes))
-    return [each for group in groups for each in flashinfer_routes.Router(rows, 0, layer, card, rival).route(group)]
+    return [each for group in groups for each in flashinfer_routes.Router(rows, 0, layer, card).route(group)]
 
 
 def kernels(groups):
@@ -61,13 +61,6 @@ def test_each_kind_of_row_gets_its_kernel():
     assert kernels(route([(2048, 32768)], kv_dtype=torch.float8_e4m3fn)) == [("fa3", "gathered")]
     assert kernels(route([(8192, 8192)], CARD._replace(hopper=False))) == [("fa2", "inputs")]
     assert kernels(route([(8192, 8192)], mask="custom")) == [("fa2", "inputs")]
-
-
-def test_auto_gives_triton_the_rows_that_it_runs_faster():
-    auto = partial(route, rival=triton_routes.offer)
-    assert kernels(auto([(1, 700)] * 2)) == [("triton decode", "pages")]
-    assert kernels(auto([(1, 3000)] * 20, kv_dtype=torch.float8_e4m3fn)) == [("triton decode", "pages")]
-    assert kernels(auto([(3000, 3000)] + [(30, 9000)] * 15)) == [("fa3", "inputs"), ("triton prefill", "pages")]
 
 
 def test_a_short_chunk_on_a_long_cache_fills_the_card():

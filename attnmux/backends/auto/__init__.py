@@ -1,62 +1,70 @@
-"""The fastest backend that can run each layer."""
+"""AUTO: each layer runs on the first backend, in a fixed order, that is available and can run it."""
 
-import torch
+import logging
+from functools import cache
 
 from attnmux.backends.flashinfer import FlashInferAttention
-from attnmux.backends.flashinfer import routes as flashinfer_routes
 from attnmux.backends.triton import TritonAttention
-from attnmux.backends.triton import routes as triton_routes
 from attnmux.backends.vanilla import VanillaAttention
 from attnmux.forward.backend import AttentionBackend
-from attnmux.forward.kernel import Kernel
-from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.step import Step
 
+logger = logging.getLogger(__name__)
 
-class _FlashInferAndTriton(AttentionBackend):
-    """For layers that both can run: each group of rows gets whichever kernel the cost model finds faster."""
-
-    name = "FLASHINFER+TRITON"
-    log2_lse = True
-    keeps_route = True
-
-    @classmethod
-    def missing(cls) -> list[str]:
-        return FlashInferAttention.missing() + TritonAttention.missing()
-
-    @classmethod
-    def unsupported(cls, params: PlanParams) -> list[str]:
-        return FlashInferAttention.unsupported(params) + TritonAttention.unsupported(params)
-
-    @classmethod
-    def route(cls, group: Group, step: Step, params: PlanParams) -> list[Group]:
-        if params.graph and triton_routes.suits_graph(group, params):
-            return TritonAttention.route(group, step, params)
-        return flashinfer_routes.route_step(group, step, params, rival=triton_routes.offer)
-
-    @classmethod
-    def make_kernel(cls, group: Group, params: PlanParams, device: torch.device) -> Kernel:
-        owner = TritonAttention if group.kernel.startswith("triton") else FlashInferAttention
-        return owner.make_kernel(group, params, device)
+# The fastest comes first.
+_GPU_ORDER: tuple[type[AttentionBackend], ...] = (FlashInferAttention, TritonAttention, VanillaAttention)
+_CPU_ORDER: tuple[type[AttentionBackend], ...] = (VanillaAttention,)
 
 
 class AutoAttention(AttentionBackend):
-    """`metadata.explain()` shows what it chose."""
+    """Runs a layer on the first of FLASHINFER, TRITON and VANILLA that is available and can run it.
+
+    On a CPU that is always VANILLA. `metadata.explain()` shows the choice, and the `attnmux` logger says at level INFO
+    why a faster backend was not available. The arguments are those of `AttentionBackend`.
+    """
 
     name = "AUTO"
 
     @classmethod
-    def _candidates(cls, params: PlanParams) -> list[type[AttentionBackend]]:
-        fast = [_FlashInferAndTriton, FlashInferAttention, TritonAttention] if params.device_type == "cuda" else []
-        return [*(backend for backend in fast if not backend.missing()), VanillaAttention]
-
-    @classmethod
     def unsupported(cls, params: PlanParams) -> list[str]:
-        reasons = {backend.name: backend.unsupported(params) for backend in cls._candidates(params)}
-        reasons.pop(_FlashInferAndTriton.name, None)
-        return [f"{name}: {', '.join(each)}" for name, each in reasons.items()] if all(reasons.values()) else []
+        """Says why no available backend can run such a layer.
+
+        Args:
+            params: The layer and the call.
+
+        Returns:
+            One entry with the reasons of each available backend, or an empty list if one of them can run the layer.
+        """
+        refusals: list[str] = []
+        # Asking whether a backend is available may import its library, so the plainest one is asked first.
+        for backend in reversed(_order(params)):
+            if backend.missing():
+                continue
+            reasons = backend.unsupported(params)
+            if not reasons:
+                return []
+            refusals.insert(0, f"{backend.name}: {', '.join(reasons)}")
+        return refusals
 
     @classmethod
     def delegate(cls, params: PlanParams) -> type[AttentionBackend]:
-        return next(backend for backend in cls._candidates(params) if not backend.unsupported(params))
+        """Returns the first backend that can run such a layer here. `unsupported` must have found no reason."""
+        for backend in _order(params):
+            if backend.unsupported(params):
+                continue
+            missing = backend.missing()
+            if not missing:
+                return backend
+            _log_once(f"AUTO passes over {backend.name}: {'; '.join(missing)}")
+        raise AssertionError("a layer that no backend can run is refused before one is chosen")
+
+
+def _order(params: PlanParams) -> tuple[type[AttentionBackend], ...]:
+    if params.device_type == "cuda":
+        return _GPU_ORDER
+    return _CPU_ORDER
+
+
+@cache
+def _log_once(message: str) -> None:
+    logger.info("%s", message)

@@ -4,7 +4,7 @@ fa2 packs a KV head's query heads into a tile and can split the keys, so it suit
 neither, but has twice the arithmetic. Both align masks to the bottom right of a segment.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +33,6 @@ _FA2 = {
 _FA3_RAGGED = Engine(128, False, 1, 11.2, 0.0, 3.3, 0.4, min_split=1024)
 _FA3_PAGED = Engine(128, False, 1, 14.1, 0.0, 3.6, 0.8, 0.6, min_split=1024)
 
-Rival = Callable[[Group, PlanParams, Card], tuple[float, Group]]
-
 
 class Option(NamedTuple):
     time: float
@@ -46,7 +44,6 @@ class Router(NamedTuple):
     first_row: int
     params: PlanParams
     card: Card
-    rival: Rival | None = None  # another backend's kernel, which may bid for a group
 
     def route(self, group: Group) -> list[Group]:
         if self.params.latent == "generation":
@@ -108,9 +105,6 @@ class Router(NamedTuple):
         options = {"fa2": self._fa2(group, queries)}
         if queries > 32 * segments.size and self._has_fa3(group):
             options |= self._fa3(group)
-        if self.rival:
-            time, bid = self.rival(group, params, card)
-            options[bid.kernel] = Option(time, [bid._replace(why=group.why)])
         if not alone and group.token_range() is None:
             scattered = 2 * moving_time(queries, params, card)
             options = {name: Option(time + scattered, groups) for name, (time, groups) in options.items()}
@@ -238,8 +232,8 @@ def fa3_engine(params: PlanParams, paged: bool) -> Engine:
     return engine._replace(tile=192, alone=slower * engine.alone) if params.v_head_dim == 64 else engine
 
 
-def route_step(group: Group, step: Step, params: PlanParams, rival: Rival | None = None) -> list[Group]:
+def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
     card = card_of(step.device)
-    router = Router(step.rows, step.row_range(params.input_type)[0], params, card, rival)
+    router = Router(step.rows, step.row_range(params.input_type)[0], params, card)
     table = step.page_table(params.layer_group or 0) if params.paged and not params.latent else None
     return [each for part in share_prefixes(group, table, params, card) for each in router.route(part)]

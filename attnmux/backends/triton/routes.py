@@ -103,15 +103,3 @@ def _split_by_own_length(group: Group, params: PlanParams) -> Group:
     size = np.maximum(ceil_div(segments.k_len, _INVARIANT_PIECES * 128) * 128, _INVARIANT_SPLIT)
     counts = np.full(segments.size, _INVARIANT_PIECES) if params.graph else None
     return group._replace(segments=segments.split_keys(size, counts), why="each row split by its own length alone")
-
-
-def offer(group: Group, params: PlanParams, card: Card) -> tuple[float, Group]:
-    """What one launch of ours would make of a group that FlashInfer could also run."""
-    kernel = KERNELS[int(_ranks(group, params).max())]
-    time, group = _split(group._replace(kernel=kernel), params, card)
-    return max(time - 3, 1.05 * time - 5.5), group  # timed side by side, ours starts sooner and sustains a little less
-
-
-def suits_graph(group: Group, params: PlanParams) -> bool:
-    """Under a graph the kernel is chosen before any length is known."""
-    return int(group.segments.q_len[0]) * params.group_size <= 16
