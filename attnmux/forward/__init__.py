@@ -1,1 +1,1 @@
-"""The path that all backends share, from the arguments of `forward` to the kernels."""
+"""The path that every backend shares, from a call to `forward` to its kernels. docs/architecture.md maps the files."""

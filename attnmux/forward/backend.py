@@ -1,148 +1,177 @@
-"""The one forward path, and the seam at which a backend joins it."""
+"""`AttentionBackend`: the layer that users call, and the members through which a backend joins the shared path."""
 
-from collections.abc import Hashable
-from dataclasses import replace
-from typing import Any, ClassVar, Literal, overload
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, overload
 
 import torch
 
-from attnmux.backends import registry
 from attnmux.configs.layer import AttentionInputType, CustomAttentionMask, PredefinedAttentionMask
-from attnmux.device import is_capturing
-from attnmux.errors import BackendUnavailableError, InvalidInputError, UnsupportedError
-from attnmux.forward import arguments, tracing
-from attnmux.forward.arguments import Call
-from attnmux.forward.executor import Plan
-from attnmux.forward.kernel import Inputs, Kernel
-from attnmux.forward.layer import LayerSpec
+from attnmux.errors import InvalidInputError
+from attnmux.forward import tracing
+from attnmux.forward.arguments import SHARED_NAMES, Arguments, describe
+from attnmux.forward.binding import LayerSetup
+from attnmux.forward.kernel import BatchKernel, Kernel
+from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec
+from attnmux.forward.path import ForwardPath, Result
 from attnmux.forward.segments import Group
-from attnmux.forward.store import Binding, store_keys, store_latents
 from attnmux.metadata.metadata import AttentionMetadata
-from attnmux.metadata.params import PlanParams
+from attnmux.metadata.params import Options, PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.rope import RotaryTable
-from attnmux.ops.write import appender, quantize
+
+
+class Wrapping(NamedTuple):
+    """Set as `_wrapping`, before the constructor runs, by a layer that has another backend run its segments."""
+
+    inner: "type[AttentionBackend]"
+    star: bool  # Whether context rows follow Star's rule.
+
+
+_DERIVED_ATTRIBUTES = ("core", "_compile_handle")  # A copy of a layer makes its own.
+_BASE_ATTRIBUTES = frozenset([*SPEC_ATTRIBUTES, *_DERIVED_ATTRIBUTES, "_wrapping", "_given_options"])
 
 
 class AttentionBackend(LayerSpec):
-    """An attention layer. It holds no parameters and no memory.
+    """An attention layer. It holds no parameters and no device memory, and it cannot be changed once built.
 
-    A backend names its `kernel` and the `features` that this honours; whatever it leaves out is refused.
+    A backend is a subclass that names its kernel and the `features` that this honours. Whatever it leaves out is
+    refused. docs/backends.md shows how to write one.
+
+    Attributes:
+        Metadata: The metadata class, which is the same for every backend.
+        name: The backend's name in messages.
+        kernel: The class that runs one group of segments.
+        batch_kernel: In place of `kernel`, a class that runs all of a step's segments.
+        features: What the kernel honours, out of the names in `PlanParams.features`.
+        log2_lse: Whether a `Kernel` gives its log-sum-exp in base 2.
+        keeps_route: A promise that `route` hides no key, and that its result stays valid while each row's last segment
+            gains keys. A class that overrides `route` does not inherit the promise. Without it, `route` is called in
+            every step, and the prefix cache serves the backend's pages to no other backend.
+        option_defaults: The backend's own constructor keywords and their defaults. Kernels find the values in
+            `PlanParams.options`.
+        tensor_names: The backend's own keywords of `forward`, each a tensor. Kernels find them in `Inputs.tensors`.
     """
 
     Metadata: ClassVar[type[AttentionMetadata]] = AttentionMetadata
     name: ClassVar[str] = "AttentionBackend"
     kernel: ClassVar[type[Kernel]]
+    batch_kernel: ClassVar[type[BatchKernel] | None] = None
     features: ClassVar[frozenset[str]] = frozenset()
-    log2_lse: ClassVar[bool] = False  # whether its kernels give the log-sum-exp in base 2
-    # Whether `route` hides no key, and its result stays valid while each row's last segment gains keys. A class that
-    # overrides `route` does not inherit this promise, and must make it again.
+    log2_lse: ClassVar[bool] = False
     keeps_route: ClassVar[bool] = True
+    option_defaults: ClassVar[Mapping[str, Hashable]] = {}
+    tensor_names: ClassVar[tuple[str, ...]] = ()
+
+    _wrapping: Wrapping | None = None
 
     def __init_subclass__(cls) -> None:
-        cls.name = cls.__dict__.get("name", cls.__name__)
+        cls.name = vars(cls).get("name", cls.__name__)
         owner = next(base for base in cls.__mro__ if "keeps_route" in vars(base) or "route" in vars(base))
         if "keeps_route" not in vars(owner):
             cls.keeps_route = False
+        names = cls.tensor_names
+        if isinstance(names, str) or not all(name.isidentifier() and name not in SHARED_NAMES for name in names):
+            raise InvalidInputError(f"tensor_names must be a tuple of keywords that forward lacks, got {names!r}")
 
-    def _finish_init(self) -> None:
-        self._check_early()
-        self._key = f"{id(type(self))} {sorted(vars(self).items())}"
-        self._handle = tracing.register(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state.items() if name not in ("_key", "_handle")})
-        self._finish_init()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_handle" in vars(self) and name in vars(self):
-            raise InvalidInputError(f"{name} is fixed when the layer is built, since plans depend on it")
-        super().__setattr__(name, value)
-
-    # The seam
+    # What a backend may override
 
     @classmethod
     def missing(cls) -> list[str]:
-        """What this machine lacks, and how to get it."""
+        """Returns what this machine lacks for the backend, and how to get it. An empty list means that it can run."""
         return []
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
-        """Reasons to refuse a layer, beyond the features that the backend doesn't list."""
+        """Returns reasons to refuse a layer with these parameters, beyond the features that are not listed."""
         return []
 
     @classmethod
+    def unsupported(cls, params: PlanParams) -> list[str]:
+        """Returns every reason why the backend cannot run a layer with these parameters."""
+        reasons = [f"it has no {feature}" for feature in params.features if feature not in cls.features]
+        return reasons + cls.limits(params)
+
+    @classmethod
+    def delegate(cls, params: PlanParams) -> "type[AttentionBackend]":
+        """Returns the backend whose kernels run such a layer. One that only chooses among others overrides this."""
+        return cls
+
+    @classmethod
     def route(cls, group: Group, step: Step, params: PlanParams) -> list[Group]:
-        """The launches for a group: a backend may cut it further, and name a kernel for each part."""
+        """Decides how a group is launched. It is not called for a backend with a `batch_kernel`.
+
+        Args:
+            group: Segments that the queries see.
+            step: The step that is being planned.
+            params: The static facts of the layer.
+
+        Returns:
+            One group for each launch. A backend may cut the segments further, and name a kernel in `Group.kernel`.
+        """
         return [group]
 
     @classmethod
     def make_kernel(cls, group: Group, params: PlanParams, device: torch.device) -> Kernel:
+        """Builds a kernel, which then serves every group with the same `kernel` and `source`.
+
+        Args:
+            group: One of the groups that `route` returned.
+            params: The static facts of the layer.
+            device: The device of its tensors.
+        """
         return cls.kernel(params, device)
 
     @classmethod
-    def unsupported(cls, params: PlanParams) -> list[str]:
-        """Every reason why this backend cannot run such a layer."""
-        return [f"it has no {feature}" for feature in params.features if feature not in cls.features] + cls.limits(
-            params
-        )
+    def make_batch_kernel(cls, params: PlanParams, device: torch.device) -> BatchKernel | None:
+        """Builds the kernel that takes a plan's whole batch.
 
-    def _runner(self) -> "type[AttentionBackend]":
-        """The backend that answers for this layer's segments."""
-        return type(self)
+        Args:
+            params: The static facts of the layer.
+            device: The device of its tensors.
 
-    def _check_early(self) -> None:
-        """Refuses what no dtype or device could make possible."""
-        runner, params = self._runner(), self._static_params()
-        on_cpu = replace(params, device_type="cpu", dtype=torch.float32)
-        if (reasons := runner.unsupported(params)) and runner.unsupported(on_cpu):
-            raise registry.refusal(runner.name, reasons, params)
+        Returns:
+            The kernel, or None to have such layers run group by group.
+        """
+        if cls.batch_kernel is None:
+            return None
+        return cls.batch_kernel(params, device)
 
-    def _choose(self, params: PlanParams, metadata: AttentionMetadata) -> PlanParams:
-        """Settles which class runs the segments."""
-        if metadata.mapping.cp_size > 1 and not params.cross and params.star is None:
-            raise UnsupportedError(
-                f"{self.name} cannot attend across cp_size={metadata.mapping.cp_size} ranks; STAR can"
-            )
-        runner = self._runner()
-        if reasons := runner.unsupported(params):
-            raise registry.refusal(runner.name, reasons, params)
-        if missing := runner.missing():
-            raise BackendUnavailableError(f"{runner.name} cannot run here: {'; '.join(missing)}")
-        return replace(params, backend=runner.delegate(params))
-
-    @classmethod
-    def delegate(cls, params: PlanParams) -> "type[AttentionBackend]":
-        """The backend whose kernels run such a layer. A backend that only chooses among others overrides this."""
-        return cls
-
-    def _exchange(self, plan: Plan, metadata: AttentionMetadata, step: Step) -> Any:
-        """A function that merges `(out, lse)` in place with other ranks' results, or None."""
-        return None
-
-    # The forward path
+    # Calling a layer
 
     @overload
     def forward(
-        self, q: torch.Tensor, k: Any, v: Any, metadata: AttentionMetadata, *, return_lse: Literal[True], **options: Any
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        metadata: AttentionMetadata,
+        *,
+        return_lse: Literal[True],
+        **keywords: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     @overload
     def forward(
         self,
         q: torch.Tensor,
-        k: Any,
-        v: Any,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
         metadata: AttentionMetadata,
         *,
         return_lse: Literal[False] = False,
-        **options: Any,
+        **keywords: Any,
     ) -> torch.Tensor: ...
 
     @overload
-    def forward(self, q: torch.Tensor, k: Any, v: Any, metadata: AttentionMetadata, **options: Any) -> Any: ...
+    def forward(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        metadata: AttentionMetadata,
+        **keywords: Any,
+    ) -> Any: ...
 
-    def forward(  # type: ignore[misc]
+    def forward(
         self,
         q: torch.Tensor,
         k: torch.Tensor | None,
@@ -161,108 +190,141 @@ class AttentionBackend(LayerSpec):
         out_scale: float | torch.Tensor | None = None,
         output: torch.Tensor | None = None,
         return_lse: bool = False,
-    ) -> Any:
-        """Appends the new keys and values to the cache, then attends. Inputs are never modified."""
+        **tensors: torch.Tensor | None,
+    ) -> Result:
+        """Appends the new keys and values to the cache, then attends. It never modifies its inputs.
+
+        Args:
+            q: The step's queries, packed as `[tokens, heads * head_dim]` or `[tokens, heads, head_dim]`. If `k` and `v`
+                are None, it is the fused `[Q | K | V]`.
+            k: The new keys, packed likewise.
+            v: The new values.
+            metadata: The prepared step.
+            attention_mask: The causal mask (the default), the full mask (the default in cross attention), or CUSTOM.
+            attention_mask_data: For CUSTOM, each row's boolean `[new tokens, total keys]` matrix, in which True means
+                visible. They come as a list, stacked, or flattened and joined; a CUDA graph takes only the last form.
+            attention_window_size: Lets a query see only keys that are fewer than so many positions away.
+            attention_sinks: `[num_heads]` learned logits, which join the softmax's denominator.
+            relative_attention_bias: T5's `[num_heads, buckets]` table, for a layer with relative positions.
+            attention_input_type: Whether the call brings all the rows, only the contexts, or only the others.
+            latent_cache: For MLA, the `[tokens, kv_lora_rank + qk_rope_head_dim]` entries to append to the cache.
+            q_pe: For MLA's generation layer, the `[tokens, heads, qk_rope_head_dim]` positional part of the queries.
+            qkv_bias: A flat bias for `[Q | K | V]`, which is added before the rotation.
+            out_scale: Multiplies the output, and makes it FP8. It is a number or a tensor of one element.
+            output: A tensor to fill and return, in place of a new one.
+            return_lse: Whether to return the log-sum-exp too.
+            **tensors: The backend's own tensors, which it lists in `tensor_names`.
+
+        Returns:
+            The output, `[tokens, num_heads * v_head_dim]`. With `return_lse`, also the log-sum-exp of the logits, as
+            float32 `[tokens, num_heads]`.
+
+        Raises:
+            InvalidInputError: If an argument does not fit the layer, the step or the cache. Nothing was written.
+            UnsupportedError: If the backend cannot run this call. The message names those that can.
+            BackendUnavailableError: If this machine lacks something that the backend needs.
+            TypeError: If a keyword is unknown to the backend.
+        """
         if not isinstance(q, torch.Tensor) or not isinstance(metadata, AttentionMetadata):
             raise InvalidInputError(f"expected a tensor q and AttentionMetadata, got {type(q)} and {type(metadata)}")
-        call = Call(
+        # They are passed by position, in the table's order, because keywords would cost each layer a microsecond.
+        arguments = Arguments(
             q,
             k,
             v,
+            attention_mask,
             attention_mask_data,
+            attention_window_size,
             attention_sinks,
             relative_attention_bias,
+            attention_input_type,
             latent_cache,
             q_pe,
             qkv_bias,
             out_scale,
-            attention_mask,
-            attention_window_size,
-            attention_input_type,
+            output,
             return_lse,
         )
+        if tensors:
+            arguments.backend_tensors = self._check_backend_tensors(tensors)
         if torch.compiler.is_compiling():
-            return tracing.traced(self, metadata, call, output)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors()):
-            return tracing.without_backward(self, metadata, call, output)
-        return self._attend(metadata, call, output)
+            return tracing.traced(self._compile_handle, self, metadata, arguments)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.input_tensors()):
+            return tracing.without_backward(self.core, metadata, arguments)
+        return self.core.attend(metadata, arguments)
 
-    def __call__(self, q: torch.Tensor, k: Any, v: Any, metadata: AttentionMetadata, **options: Any) -> Any:
-        return self.forward(q, k, v, metadata, **options)
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        metadata: AttentionMetadata,
+        **keywords: Any,
+    ) -> Any:
+        """Calls `forward`."""
+        return self.forward(q, k, v, metadata, **keywords)
 
-    def _attend(self, metadata: AttentionMetadata, call: Call, output: torch.Tensor | None) -> Any:
-        q, device = call.q, call.q.device
-        if q.is_cuda and device.index != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):  # Triton launches on the current device
-                return self._attend(metadata, call, output)
-        step = metadata._current(device)
-        plan, pool, _, _ = binding = self._bind(metadata, step, call)
-        mask = bias = out = None
-        if call.mask_data is not None or plan.params.mask == "custom":
-            mask = arguments.custom_mask(call.mask_data, plan, step)
-        if call.relative_bias is not None or plan.params.bias:
-            bias = arguments.position_bias(self, call.relative_bias, plan, metadata.mapping, device)
-        if call.sinks is not None:
-            arguments.as_floats(call.sinks, "attention_sinks", (self.num_heads,), device)
-        if call.out_scale is not None:
-            arguments.check_out_scale(call.out_scale, device)
-        shape = plan.num_tokens, self.num_heads, self.v_head_dim
-        if output is not None:
-            dtype = q.dtype if call.out_scale is None else torch.float8_e4m3fn
-            out = arguments.writable_output(output, shape, dtype, call.tensors())
-        exchange = self._exchange(plan, metadata, step)
+    def _check_backend_tensors(self, tensors: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor] | None:
+        known = self._runner().tensor_names
+        given = {}
+        for name, tensor in tensors.items():
+            if name not in known:
+                raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {name!r}")
+            if tensor is None:
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                raise InvalidInputError(f"{name} must be a tensor, got {describe(tensor)}")
+            given[name] = tensor
+        return given or None
 
-        store = store_latents if self.latent else store_keys
-        queries, sink_queries, k, v = store(self, call, binding, step)
-        k_pool = k if pool is None else pool.k
-        v_pool = v if pool is None else k_pool[..., : self.v_head_dim] if pool.v is None else pool.v
-        inputs = Inputs(k, v, k_pool, v_pool, self.k_scale, self.v_scale, mask, bias, None)
-        in_place = out is not None
-        out = q.new_empty(*shape) if out is None else out
-        lse = plan.run(queries, sink_queries, inputs, out, bool(call.return_lse or exchange or call.sinks is not None))
+    # Building, copying and freezing a layer
 
-        if exchange:
-            exchange(out, lse)
-        if call.sinks is not None and lse is not None:
-            with_sinks = torch.logaddexp(lse, call.sinks.float())
-            out.mul_((lse - with_sinks).exp_().nan_to_num_(0)[..., None])
-            lse = with_sinks
-        if call.out_scale is not None:
-            scale = call.out_scale.reshape(()) if isinstance(call.out_scale, torch.Tensor) else call.out_scale
-            out = quantize(out.float() * scale, torch.float8_e4m3fn)
-        if output is None:
-            output = out.view(shape[0], shape[1] * shape[2])
-        elif not in_place:
-            output.copy_(out.view(output.shape))
-        return (output, lse) if call.return_lse else output
+    def _runner(self) -> "type[AttentionBackend]":
+        """The backend that answers for this layer's segments, and whose options and tensors it takes."""
+        if self._wrapping is None:
+            return type(self)
+        return self._wrapping.inner
 
-    def _bind(self, metadata: AttentionMetadata, step: Step, call: Call) -> Binding:
-        key = self._key, step.kind, call.q.dtype, _spell(call.mask), _spell(call.window), _spell(call.input_type)
-        if (binding := metadata._bindings.get(key)) is None:
-            binding = metadata._bindings[key] = self._new_binding(metadata, step, call)
-        binding.plan.ensure(step)
-        for table in binding.tables:
-            table.ensure(step)
-        step.run_with[id(binding.plan)] = binding.plan.params
-        return binding
+    def _finish_init(self, options: dict[str, Hashable]) -> None:
+        defaults = self._runner().option_defaults
+        for name, value in options.items():
+            if name not in defaults:
+                raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
+            _check_hashable(value, name)
+        self._given_options = options
+        self._build_core()
 
-    def _new_binding(self, metadata: AttentionMetadata, step: Step, call: Call) -> Binding:
-        manager = None if step.tables is None else metadata.kv_cache_manager
-        params, pool = self._call_params(call.q, step.rows.cross, manager, call.mask, call.window, call.input_type)
-        params = self._choose(replace(params, graph=metadata.is_cuda_graph), metadata)
-        if params not in metadata._plans and is_capturing(step.device):
-            raise InvalidInputError("cannot plan during CUDA graph capture: run each layer once before capturing")
-        plans: dict[Hashable, Any] = metadata._plans
-        tables = []
-        if self.rope:
-            for limit in (None, (params.window or 0) - 1)[: 2 if params.sink_tokens else 1]:
-                if (self.rope, limit) not in plans:
-                    plans[self.rope, limit] = RotaryTable(self.rope, limit, step.device)
-                tables.append(plans[self.rope, limit])
-        append = None if pool is None or pool.v is None else appender(pool.k, pool.v, self.k_scale, self.v_scale)
-        return Binding(plans.setdefault(params, Plan(params, step.device)), pool, tuple(tables), append)
+    def _build_core(self) -> None:
+        """Attributes that a subclass has set count as options, since they may change what the layer computes."""
+        runner = self._runner()
+        own_attributes = {name: value for name, value in vars(self).items() if name not in _BASE_ATTRIBUTES}
+        options = Options({**runner.option_defaults, **own_attributes, **self._given_options})
+        star = self._wrapping is not None and self._wrapping.star
+        core = ForwardPath(self, LayerSetup(runner=runner, star=star, options=options))
+        self.core: ForwardPath
+        self._compile_handle: torch.Tensor
+        vars(self).update(core=core, _compile_handle=tracing.new_handle(core))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_built = "core" in vars(self)
+        if is_built and name in vars(self):
+            raise InvalidInputError(f"{name} is fixed when the layer is built, since plans depend on it")
+        super().__setattr__(name, value)
+        if is_built:  # A subclass may set its attributes after it has called this class's constructor.
+            self._build_core()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED_ATTRIBUTES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._build_core()
 
 
-def _spell(option: Any) -> Any:
-    """Hashable even if the option is a mistake, and different for 8 and 8.0."""
-    return option if option is None or isinstance(option, str) else repr(option)
+def _check_hashable(value: object, name: str) -> None:
+    try:
+        hash(value)
+    except TypeError:
+        raise InvalidInputError(
+            f"{name} must be hashable, since it is part of a plan's key; got {value!r:.80}"
+        ) from None

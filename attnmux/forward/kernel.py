@@ -1,42 +1,66 @@
-"""What a backend implements, and two helpers for reading keys."""
+"""What a backend implements: a kernel for one group of segments, or a kernel for the whole batch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 import torch
 
-from attnmux.arrays import Ints, ceil_div, indptr, next_power_of_2, ranges
-from attnmux.device import Uploader, allocate, upload
-from attnmux.errors import InvalidInputError
-from attnmux.forward.segments import Group, Segments
-from attnmux.kvcache.storage import token_view
-from attnmux.limits import MAX_STEP_PAGES
+from attnmux.forward.keys import Keys as Keys
+from attnmux.forward.keys import PageLists as PageLists
+from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.gather import gather_keys, list_pages
-
-_GRAPH_ENTRIES = 2**22  # a graph's page list may always be this long, or twice the pool
 
 
 class Inputs(NamedTuple):
-    """What one call to `forward` gives its kernels, besides the queries."""
+    """What one call to `forward` gives its kernels, besides the queries.
 
-    k: torch.Tensor  # [tokens, kv_heads, head_dim], for groups whose source is "inputs"
+    Attributes:
+        k: The step's own keys, `[tokens, kv_heads, head_dim]`, for groups whose source is "inputs".
+        v: The step's own values.
+        k_pool: The layer's keys in the cache, `[pages, page_size, kv_heads, head_dim]`, stored as `k / k_scale`.
+        v_pool: Its values, stored as `v / v_scale`.
+        k_scale: The scale of the cached keys.
+        v_scale: The scale of the cached values.
+        mask: The rows' custom masks, flattened and joined. See `Segments.mask_layout`.
+        bias: ALiBi's `[heads]` slopes, or a `[heads, 2 * n + 1]` table for `key - query` from `-n` to `n`.
+        q_pe: In MLA's generation phase, the positional end of each query head.
+        attention_sinks: One learned logit for each head, contiguous and of any floating dtype, which the kernel must
+            add to the softmax's denominator and to the LSE. Only a kernel that has opted in ever gets it.
+        tensors: The tensors of the backend's `tensor_names` that the call gave, by name, or None if it gave none.
+    """
+
+    k: torch.Tensor
     v: torch.Tensor
-    k_pool: torch.Tensor  # [pages, page_size, kv_heads, head_dim], holding k / k_scale
+    k_pool: torch.Tensor
     v_pool: torch.Tensor
     k_scale: float
     v_scale: float
-    mask: torch.Tensor | None  # the joined custom masks; see `Segments.mask_layout`
-    bias: torch.Tensor | None  # ALiBi's [heads] slopes, or [heads, 2 * n + 1] for `key - query` from -n to n
-    q_pe: torch.Tensor | None  # in MLA's generation phase, the positional end of each query head
+    mask: torch.Tensor | None
+    bias: torch.Tensor | None
+    q_pe: torch.Tensor | None
+    attention_sinks: torch.Tensor | None = None
+    tensors: Mapping[str, torch.Tensor] | None = None
 
 
 class Kernel(ABC):
-    """Runs one group of segments. An instance serves step after step, so it can keep its buffers."""
+    """Runs one group of segments. An instance serves step after step, so it can keep its buffers.
 
-    indexes_queries: ClassVar[bool] = False  # takes all the call's queries and uses `q_start`, unless given `tokens`
+    Args:
+        params: The static facts of the layers that it serves.
+        device: The device of their tensors.
+
+    Attributes:
+        indexes_queries: Whether `run` takes all the call's queries and finds its own by `q_start`, which saves a
+            gather. A group that has `tokens` still gets only its own.
+        applies_sinks: Whether `run` honours `Inputs.attention_sinks`. It gets them only when its result is final, with
+            no merge to follow. A query that sees no key must then get the sink as its LSE.
+    """
+
+    indexes_queries: ClassVar[bool] = False
+    applies_sinks: ClassVar[bool] = False
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         self.params = params
@@ -44,77 +68,99 @@ class Kernel(ABC):
 
     @abstractmethod
     def plan(self, group: Group, step: Step) -> None:
-        """Does the host's work for a step, once for all layers."""
+        """Does the host's work for a step, once for all layers.
+
+        Args:
+            group: The segments to run, and their masks.
+            step: The step, for its rows and page tables.
+        """
 
     @abstractmethod
     def run(self, q: torch.Tensor, inputs: Inputs, out: torch.Tensor, lse: torch.Tensor | None) -> None:
-        """`q`, `out` (`[queries, heads, size]`) and `lse` hold the segments' queries one after another."""
+        """Computes one layer's attention. `q`, `out` and `lse` hold the segments' queries one after another.
+
+        Args:
+            q: The queries, `[queries, heads, head_dim]`.
+            inputs: The keys, the values and the call's other tensors.
+            out: Where to write the output, `[queries, heads, v_head_dim]`. A query that sees no key gets 0.
+            lse: Where to write the float32 log-sum-exp, `[queries, heads]`, or None if nobody needs it. A query that
+                sees no key gets `-inf`.
+        """
 
 
-class PageLists:
-    """Each segment's pages, joined in one device tensor. The device copies them out of the page table."""
+@dataclass(slots=True)
+class Operands:
+    """Everything that a `BatchKernel` needs to run one layer. All tensors cover all of the call's tokens.
+
+    Attributes:
+        q: The queries, `[tokens, heads, head_dim]`.
+        sink_q: The queries for groups with `sink_queries`. Without StreamingLLM under RoPE they are `q` itself.
+        sink_q_pe: What `inputs.q_pe` is for those groups.
+        inputs: The keys, the values and the call's other tensors.
+        out: Where to write the output: contiguous, `[tokens, heads, v_head_dim]`, in FP8 if there is an `out_scale`.
+        lse: Where to write the log-sum-exp, as a natural logarithm: float32 `[tokens, heads]`, or None if unwanted.
+        out_scale: The factor on the output, which is then rounded to FP8 and saturates at 448. It is a float, or a
+            floating-point tensor of one element on the device. Only a kernel with `applies_epilogue` ever gets it.
+        slots: Where the kernel must store each of `inputs.k` and `inputs.v`, as int64 `page * page_size + offset`, or
+            -1 to skip that token. It is None when they are already stored, or when there is no cache.
+    """
+
+    q: torch.Tensor
+    sink_q: torch.Tensor
+    sink_q_pe: torch.Tensor | None
+    inputs: Inputs
+    out: torch.Tensor
+    lse: torch.Tensor | None
+    out_scale: float | torch.Tensor | None
+    slots: torch.Tensor | None
+
+
+class BatchKernel(ABC):
+    """Runs all of a step's segments, and merges them itself. No route, merge, scratch tensor or fill is made for it.
+
+    Args:
+        params: The static facts of the layers that it serves.
+        device: The device of their tensors.
+
+    Attributes:
+        applies_epilogue: Whether `run` honours `Inputs.attention_sinks` and `Operands.out_scale`. It gets neither when
+            its result must first be merged with those of other ranks.
+        writes_cache: Whether `run` can store this step's keys and values itself; `plan` may set it for each step. It is
+            asked to, through `Operands.slots`, whenever they need no rotation and no bias.
+        reads_inputs: Whether `run` reads this step's keys and values from `Inputs.k` and `Inputs.v`; `plan` may set it
+            for each step. They then have their rotation and bias, as they always do in groups whose source is "inputs".
+    """
+
+    applies_epilogue: ClassVar[bool] = False
+    writes_cache: bool = False
+    reads_inputs: bool = False
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
-        self._params, self._device = params, device
-        self._upload = Uploader(device)
-        self.pages = allocate(0, torch.int32, device)
+        self.params = params
+        self.device = device
 
-    def bounds(self, segments: Segments, by_token: bool) -> Ints:
-        """`by_token` lists the pages of `token_view(pool)`: one for each key."""
-        size = self._params.page_size
-        return indptr(segments.k_len if by_token else ceil_div(segments.k_start % size + segments.k_len, size))
+    @abstractmethod
+    def plan(self, groups: list[Group], step: Step, num_tokens: int, steady: bool) -> None:
+        """Does the host's work for a step, once for all layers.
 
-    def fill(self, segments: Segments, step: Step, by_token: bool, bounds: Ints, *more: Ints) -> list[torch.Tensor]:
-        """Fills `pages`. Returns `bounds` on the device, and `more`, which travel with them."""
-        params, total, group = self._params, int(bounds[-1]), self._params.layer_group or 0
-        if max(total, 1) > self.pages.shape[0]:
-            self._grow(total, segments.size, step, by_token)
-        firsts = segments.k_start if by_token else segments.k_start // params.page_size
-        starts, *on_device = self._upload(step.page_table(group).starts[segments.row], firsts, bounds, *more)
-        steps = (params.page_size, *params.pool_steps) if by_token else (1, 1, 0)
-        list_pages(self.pages, step.page_entries(group), starts, on_device[0], on_device[1], total, steps)
-        return on_device[1:]
+        Args:
+            groups: Everything that the queries see. A token may be in several groups, or in none.
+            step: The step, for its rows and page tables.
+            num_tokens: The number of queries in the call to `forward`.
+            steady: Whether the step directly follows the last one that this kernel planned, with the same requests and
+                one token in each row. The groups are then those of that step, except that each row's last segment has
+                gained a key and every offset has grown by one. Padding gains nothing.
+        """
 
-    def _grow(self, total: int, count: int, step: Step, by_token: bool) -> None:
-        params, manager = self._params, step.resources.manager
-        capacity = min(next_power_of_2(total), MAX_STEP_PAGES)
-        if params.graph and manager:
-            unit = 1 if by_token else params.page_size
-            pool = manager._ledger.groups[params.layer_group or 0].pool.size * params.page_size
-            longest = min(filter(None, (pool, manager.max_seq_len, params.chunk, params.window)))
-            most = max(2 * pool // unit + 2 * count, _GRAPH_ENTRIES)
-            capacity = min(count * (longest // unit + 2) + step.rows.num_tokens, most)
-        if total > capacity:
-            raise InvalidInputError(f"this step reads {total} pages, more than the {capacity} that its plan can list")
-        self.pages = allocate(capacity, torch.int32, self._device)
+    @abstractmethod
+    def run(self, operands: Operands) -> None:
+        """Computes one layer's attention. It is not called for a call without queries.
 
+        Args:
+            operands: The layer's tensors. Every token of `out` and `lse` must be written, with 0 and `-inf` (or the
+                learned sink) for one that sees no key.
+        """
 
-class Keys:
-    """The keys and values of a group's segments, one after another, wherever they are."""
-
-    def __init__(self, params: PlanParams, device: torch.device) -> None:
-        self._params, self._device = params, device
-        self._lists = PageLists(params, device)
-
-    def plan(self, segments: Segments, step: Step, from_inputs: bool = False) -> None:
-        """Sets `index`, into the tensors of `sources`, and `bounds`, where each segment begins in it."""
-        self.bounds = indptr(segments.k_len)
-        first_row = step.row_range(self._params.input_type)[0]
-        starts = segments.input_starts(step.rows, first_row) if from_inputs or not self._params.paged else None
-        self._paged = starts is None
-        if starts is None:
-            self._lists.fill(segments, step, True, self.bounds)
-            self.index = self._lists.pages[: self.bounds[-1]]
-        else:
-            self.index = upload(ranges(starts, segments.k_len).astype(np.int32), self._device)
-
-    def sources(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, tuple[float, float]]:
-        """Keys and values as `[tokens, kv_heads, size]`, and their scales."""
-        if not self._paged:
-            return inputs.k, inputs.v, (1.0, 1.0)
-        return token_view(inputs.k_pool)[:, 0], token_view(inputs.v_pool)[:, 0], (inputs.k_scale, inputs.v_scale)
-
-    def read(self, inputs: Inputs, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """Dequantised copies."""
-        k, v, scales = self.sources(inputs)
-        return gather_keys(k, v, self.index, scales, dtype)
+    def explain(self) -> list[str]:
+        """Returns lines for `AttentionMetadata.explain` that say how the planned step runs."""
+        return []

@@ -1,25 +1,43 @@
-"""The description of one attention layer, checked, and what it makes of a call."""
+"""The description of one attention layer: its constructor's arguments, checked."""
 
 import math
-from dataclasses import replace
+from collections.abc import Hashable
 from numbers import Real
-from typing import Any, Literal
+from typing import Literal, TypeGuard
 
 import torch
 
 from attnmux.arrays import as_int
-from attnmux.configs.layer import AttentionInputType, MLAParams, PositionalEmbeddingParams, QuantConfig
-from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.kvcache.config import CacheType
-from attnmux.kvcache.manager import KVCacheManager
-from attnmux.kvcache.storage import LayerPool
-from attnmux.metadata.params import PlanParams
+from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantConfig
+from attnmux.configs.rope import RopeParams
+from attnmux.errors import InvalidInputError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_QUANTIZED = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
+_MAX_HEADS = 4096
+_MAX_HEAD_DIM = 4096
 
 
 class LayerSpec:
+    """The part of `AttentionBackend` that describes the layer. Each attribute is fixed once the layer is built."""
+
+    layer_idx: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    quant_config: QuantConfig | None
+    k_scale: float
+    v_scale: float
+    softmax_scale: float
+    logits_soft_cap: float | None
+    pos_embd_params: PositionalEmbeddingParams | None
+    rope: RopeParams | None
+    mla_params: MLAParams | None
+    latent: Literal["context", "generation"] | None  # The phase of multi-head latent attention that this layer runs.
+    sink_token_length: int
+    attention_chunk_size: int | None
+    batch_invariant: bool
+
     def __init__(
         self,
         layer_idx: int,
@@ -36,168 +54,145 @@ class LayerSpec:
         sink_token_length: int | None = None,
         attention_chunk_size: int | None = None,
         batch_invariant: bool = False,
+        **options: Hashable,
     ) -> None:
-        for name, value, kind in (
-            ("quant_config", quant_config, QuantConfig),
-            ("pos_embd_params", pos_embd_params, PositionalEmbeddingParams),
-            ("mla_params", mla_params, MLAParams),
-            ("batch_invariant", batch_invariant, bool),
-        ):
-            if value is not None and not isinstance(value, kind):
-                raise InvalidInputError(f"{name} must be a {kind.__name__}, got {value!r:.80}")
-        if q_scaling is not None and softmax_scale is not None:
-            raise InvalidInputError("q_scaling and softmax_scale say the same thing: give one of them")
-        self.layer_idx = as_int(layer_idx, "layer_idx")
-        self.num_heads, self.head_dim = as_int(num_heads, "num_heads", 1, 4096), as_int(head_dim, "head_dim", 1, 4096)
-        self.quant_config, self.pos_embd_params, self.mla_params = quant_config, pos_embd_params, mla_params
+        """Builds a layer. docs/concepts.md defines what each argument does to the result.
+
+        Args:
+            layer_idx: The layer of the cache that it writes and reads.
+            num_heads: The query heads on this rank.
+            head_dim: The size of a query or key head. With `mla_params`, it tells the context layer from the
+                generation layer.
+            num_kv_heads: The key and value heads, a divisor of `num_heads`. By default there are as many as query
+                heads, or one in MLA's generation layer.
+            quant_config: The 8-bit type of the cache, and the scales of its keys and values.
+            q_scaling: Makes the factor on the logits `1 / (q_scaling * sqrt(head_dim))`. The default is 1.
+            softmax_scale: That factor itself, in place of `q_scaling`.
+            pos_embd_params: The position encoding that the layer applies: RoPE, ALiBi or T5's relative bias.
+            mla_params: The sizes of multi-head latent attention (MLA).
+            logits_soft_cap: Bounds the logits by `cap * tanh(x / cap)`. None and 0 turn it off.
+            sink_token_length: StreamingLLM's leading tokens, which stay visible when a call has a window.
+            attention_chunk_size: Lets a query see only the keys in its own chunk of so many positions.
+            batch_invariant: Makes each row's result independent of the other rows, bit for bit, at some cost in speed.
+            **options: The backend's own options, which it lists in `option_defaults`.
+
+        Raises:
+            InvalidInputError: If an argument is out of range, or contradicts another.
+            UnsupportedError: If the backend cannot run such a layer with any dtype or device.
+            TypeError: If a keyword is unknown to the backend.
+        """
+        _check_type(quant_config, "quant_config", QuantConfig)
+        _check_type(pos_embd_params, "pos_embd_params", PositionalEmbeddingParams)
+        _check_type(mla_params, "mla_params", MLAParams)
+        _check_type(batch_invariant, "batch_invariant", bool)
+        self.quant_config = quant_config
+        self.pos_embd_params = pos_embd_params
         self.rope = pos_embd_params.rope if pos_embd_params else None
-        self.latent = self._latent_phase()
-        default_kv_heads = 1 if self.latent == "generation" else self.num_heads
-        self.num_kv_heads = default_kv_heads if num_kv_heads is None else as_int(num_kv_heads, "num_kv_heads", 1)
-        if self.num_heads % self.num_kv_heads or (self.latent and self.num_kv_heads != default_kv_heads):
-            expected = (
-                f"{default_kv_heads} in MLA's {self.latent} phase" if self.latent else f"a divisor of {num_heads}"
-            )
-            raise InvalidInputError(f"num_kv_heads is {num_kv_heads}, expected {expected}")
+        self.mla_params = mla_params
+        self.batch_invariant = bool(batch_invariant)
+
+        self.layer_idx = as_int(layer_idx, "layer_idx")
+        self.num_heads = as_int(num_heads, "num_heads", 1, _MAX_HEADS)
+        self.head_dim = as_int(head_dim, "head_dim", 1, _MAX_HEAD_DIM)
+        self.latent = _latent_phase(self)
+        self.num_kv_heads = _num_kv_heads(self, num_kv_heads)
+        self.v_head_dim = _v_head_dim(self)
         if self.rope and self.rope.dim > self.head_dim:
             raise InvalidInputError(f"rope.dim={self.rope.dim} exceeds head_dim={self.head_dim}")
-        self.v_head_dim, scaled_by = self.head_dim, self.head_dim
-        if mla := mla_params:
-            self.v_head_dim = mla.v_head_dim if self.latent == "context" else mla.kv_lora_rank
-            scaled_by = mla.qk_nope_head_dim + mla.qk_rope_head_dim
-        self.softmax_scale = _positive(softmax_scale, "softmax_scale") or 1 / (
-            (_positive(q_scaling, "q_scaling") or 1) * math.sqrt(scaled_by)
-        )
-        self.logits_soft_cap = _positive(logits_soft_cap or None, "logits_soft_cap")
+
+        self.softmax_scale = _softmax_scale(self, softmax_scale, q_scaling)
+        self.logits_soft_cap = _positive(logits_soft_cap, "logits_soft_cap") if logits_soft_cap else None
         self.sink_token_length = 0 if sink_token_length is None else as_int(sink_token_length, "sink_token_length")
-        self.attention_chunk_size = _optional_size(attention_chunk_size, "attention_chunk_size")
-        self.batch_invariant = bool(batch_invariant)
-        self.k_scale, self.v_scale = (quant_config.k_scale, quant_config.v_scale) if quant_config else (1.0, 1.0)
-        if self.latent:
-            if self.v_scale not in (1, self.k_scale):
-                raise InvalidInputError(f"a latent cache has one scale, k_scale; got v_scale={self.v_scale}")
-            self.v_scale = self.k_scale
-        self._finish_init()
+        self.attention_chunk_size = optional_size(attention_chunk_size, "attention_chunk_size")
+        self.k_scale = quant_config.k_scale if quant_config else 1.0
+        self.v_scale = _v_scale(self)
+        self._finish_init(options)
 
-    def _finish_init(self) -> None:
-        """For subclasses, so that they need not repeat the arguments."""
-
-    def _latent_phase(self) -> Literal["context", "generation"] | None:
-        if (mla := self.mla_params) is None:
-            return None
-        if self.rope and self.rope.dim != mla.qk_rope_head_dim:
-            raise InvalidInputError(f"rope.dim is {self.rope.dim}, expected qk_rope_head_dim={mla.qk_rope_head_dim}")
-        context, generation = mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.kv_lora_rank + mla.qk_rope_head_dim
-        if self.head_dim not in (context, generation) or context == generation:
-            raise InvalidInputError(
-                f"head_dim is {self.head_dim}; it must tell MLA's context layer ({context}) from its generation "
-                f"layer ({generation})"
-            )
-        return "context" if self.head_dim == context else "generation"
-
-    def _static_params(self) -> PlanParams:
-        """What is known before any call."""
-        algo = self.quant_config and self.quant_config.kv_cache_quant_algo
-        kind = self.pos_embd_params and self.pos_embd_params.type
-        return PlanParams(
-            backend=type(self),
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads,
-            head_dim=self.head_dim,
-            v_head_dim=self.v_head_dim,
-            scale=self.softmax_scale,
-            kv_dtype=_QUANTIZED[algo] if algo else torch.bfloat16,
-            chunk=self.attention_chunk_size,
-            soft_cap=self.logits_soft_cap,
-            bias="alibi" if kind == "alibi" else "relative" if kind == "relative" else None,
-            latent=self.latent,
-            batch_invariant=self.batch_invariant,
-        )
-
-    def _call_params(
-        self, q: torch.Tensor, cross: bool, manager: KVCacheManager | None, mask: Any, window: Any, input_type: Any
-    ) -> tuple[PlanParams, LayerPool | None]:
-        if q.dtype not in DTYPES:
-            raise InvalidInputError(f"q has dtype {q.dtype}, expected one of {DTYPES}")
-        if mask not in (None, "causal", "full", "custom"):
-            raise InvalidInputError(f"attention_mask must be a PredefinedAttentionMask or CUSTOM, got {mask!r:.80}")
-        if input_type not in list(AttentionInputType):
-            raise InvalidInputError(f"attention_input_type must be an AttentionInputType, got {input_type!r:.80}")
-        mask = str(mask or ("full" if cross else "causal"))
-        window = _optional_size(window, "attention_window_size")
-        sinks = self.sink_token_length if window else 0
-        params = replace(self._static_params(), dtype=q.dtype, device_type=q.device.type, cross=cross, mask=mask)
-        params = replace(params, window=window, sink_tokens=sinks, input_type=AttentionInputType(input_type))
-        self._check_rules(params)
-        if manager is None:
-            if params.quantized or self.latent == "generation":
-                raise InvalidInputError(f"{'quant_config' if params.quantized else 'MLA generation'} needs a KV cache")
-            return replace(params, kv_dtype=q.dtype, layer_group=None, page_size=1, pool_steps=(1, 1)), None
-        pool = self._check_cache(manager, params)
-        kv_dtype = q.dtype if self.latent == "context" else manager.dtype
-        layout: dict[str, Any] = {"layer_group": pool.group, "page_size": manager.tokens_per_block}
-        return replace(params, kv_dtype=kv_dtype, pool_steps=pool.steps, **layout), pool
-
-    def _check_rules(self, params: PlanParams) -> None:
-        if params.cross:
-            options = {
-                "the causal mask": params.mask == "causal",
-                "a window": params.window,
-                "attention_chunk_size": params.chunk,
-                "sink_token_length": self.sink_token_length,
-                "pos_embd_params": self.rope or params.bias,
-                "mla_params": self.latent,
-            }
-            if given := [name for name, value in options.items() if value]:
-                raise UnsupportedError(
-                    f"no backend runs cross attention with {' or '.join(given)}: it has no positions"
-                )
-        if params.sink_tokens and params.mask != "causal":
-            raise UnsupportedError(
-                f"no backend runs sink_token_length with the {params.mask} mask; it needs the causal"
-            )
-        if params.window and params.sink_tokens >= params.window:
-            raise InvalidInputError(
-                f"attention_window_size={params.window} must exceed sink_token_length={params.sink_tokens}"
-            )
-
-    def _check_cache(self, manager: KVCacheManager, params: PlanParams) -> LayerPool:
-        if (pool := manager._layer(self.layer_idx)) is None:
-            raise InvalidInputError(f"layer_idx={self.layer_idx} has no cache: its num_kv_heads there is None")
-        if bool(self.latent) != (manager.cache_type == CacheType.SELFKONLY):
-            raise InvalidInputError(
-                f"mla_params and a SELFKONLY cache go together; this cache is {manager.cache_type.name}"
-            )
-        mla = self.mla_params
-        entry = (1, mla.kv_lora_rank + mla.qk_rope_head_dim) if mla else (self.num_kv_heads, self.head_dim)
-        if pool.k.shape[2:] != entry:
-            raise InvalidInputError(
-                f"layer {self.layer_idx} of the cache has num_kv_heads and head_dim {tuple(pool.k.shape[2:])}, "
-                f"expected {entry} like the layer"
-            )
-        if manager.dtype != (expected := params.kv_dtype if params.quantized else params.dtype):
-            raise InvalidInputError(
-                f"the cache has dtype {manager.dtype}, expected {expected} from "
-                + ("quant_config" if params.quantized else "q; an 8-bit cache needs a quant_config")
-            )
-        if manager.config.enable_block_reuse and self.rope and self.rope.scale_type in ("dynamic", "longrope"):
-            raise UnsupportedError(
-                f"enable_block_reuse: {self.rope.scale_type} RoPE rotates a prefix according to its request's length"
-            )
-        kept, sinks = manager._ledger.groups[pool.group].window, manager._ledger.sinks
-        if kept and not (params.window and params.window <= kept and params.sink_tokens <= sinks):
-            raise InvalidInputError(
-                f"layer {self.layer_idx} of the cache keeps a window of {kept} and {sinks} sink tokens, "
-                f"got attention_window_size={params.window} and sink_token_length={self.sink_token_length}"
-            )
-        return pool
+    def _finish_init(self, options: dict[str, Hashable]) -> None:
+        """Lets `AttentionBackend` continue the constructor without repeating its arguments."""
 
 
-def _positive(value: Any, name: str) -> float | None:
-    if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+SPEC_ATTRIBUTES = tuple(LayerSpec.__annotations__)
+
+
+def optional_size(value: object, name: str) -> int | None:
+    """Returns a number of tokens from 1 up to the longest request, or None."""
+    if value is None:
+        return None
+    return as_int(value, name, 1)
+
+
+def is_finite_number(value: object) -> TypeGuard[Real]:
+    """Returns whether a value is a real number that a float can hold."""
+    try:
+        return isinstance(value, Real) and math.isfinite(value)
+    except OverflowError:
+        return False
+
+
+def _check_type(value: object, name: str, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InvalidInputError(f"{name} must be a {kind.__name__}, got {value!r:.80}")
+
+
+def _positive(value: object, name: str) -> float:
+    if not is_finite_number(value) or float(value) <= 0:
         raise InvalidInputError(f"{name} must be a positive number, got {value!r:.80}")
-    return None if value is None else float(value)
+    return float(value)
 
 
-def _optional_size(value: Any, name: str) -> int | None:
-    return None if value is None else as_int(value, name, 1)
+def _latent_phase(layer: LayerSpec) -> Literal["context", "generation"] | None:
+    mla = layer.mla_params
+    if mla is None:
+        return None
+    if layer.rope and layer.rope.dim != mla.qk_rope_head_dim:
+        raise InvalidInputError(f"rope.dim is {layer.rope.dim}, expected qk_rope_head_dim={mla.qk_rope_head_dim}")
+    context_dim = mla.qk_nope_head_dim + mla.qk_rope_head_dim
+    generation_dim = mla.kv_lora_rank + mla.qk_rope_head_dim
+    if layer.head_dim not in (context_dim, generation_dim) or context_dim == generation_dim:
+        raise InvalidInputError(
+            f"head_dim is {layer.head_dim}; it must tell MLA's context layer ({context_dim}) from its generation "
+            f"layer ({generation_dim})"
+        )
+    return "context" if layer.head_dim == context_dim else "generation"
+
+
+def _num_kv_heads(layer: LayerSpec, given: int | None) -> int:
+    default = 1 if layer.latent == "generation" else layer.num_heads
+    if given is None:
+        return default
+    count = as_int(given, "num_kv_heads", 1)
+    if layer.latent and count != default:
+        raise InvalidInputError(f"num_kv_heads is {given}, expected {default} in MLA's {layer.latent} phase")
+    if layer.num_heads % count:
+        raise InvalidInputError(f"num_kv_heads is {given}, expected a divisor of {layer.num_heads}")
+    return count
+
+
+def _v_head_dim(layer: LayerSpec) -> int:
+    if layer.mla_params is None:
+        return layer.head_dim
+    if layer.latent == "context":
+        return layer.mla_params.v_head_dim
+    return layer.mla_params.kv_lora_rank
+
+
+def _softmax_scale(layer: LayerSpec, softmax_scale: float | None, q_scaling: float | None) -> float:
+    if softmax_scale is not None:
+        if q_scaling is not None:
+            raise InvalidInputError("q_scaling and softmax_scale say the same thing: give one of them")
+        return _positive(softmax_scale, "softmax_scale")
+    divisor = 1.0 if q_scaling is None else _positive(q_scaling, "q_scaling")
+    head_dim = layer.head_dim
+    if layer.mla_params:  # Both phases compute the same logits, whose heads have the context layer's size.
+        head_dim = layer.mla_params.qk_nope_head_dim + layer.mla_params.qk_rope_head_dim
+    return 1 / (divisor * math.sqrt(head_dim))
+
+
+def _v_scale(layer: LayerSpec) -> float:
+    v_scale = layer.quant_config.v_scale if layer.quant_config else 1.0
+    if not layer.latent:
+        return v_scale
+    if v_scale not in (1, layer.k_scale):
+        raise InvalidInputError(f"a latent cache has one scale, k_scale; got v_scale={v_scale}")
+    return layer.k_scale

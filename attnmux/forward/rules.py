@@ -1,138 +1,220 @@
-"""What each query sees: masks, windows, chunks, Star's blocks and streaming's sinks, as segments."""
+"""Cutting a step's rows into the segments that their queries see.
 
-from typing import Any
+It takes three moves. The queries are cut into spans wherever their range of keys jumps, as at the end of a chunk. Each
+rule in force then narrows that range, and Star's anchor and StreamingLLM's sink tokens add further ranges. Finally each
+range becomes a group of segments. docs/architecture.md draws an example.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from attnmux.arrays import Ints, ranges
-from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.configs.layer import AttentionInputType
+from attnmux.errors import UnsupportedError
 from attnmux.forward.segments import Group, Segments
 from attnmux.limits import MAX_POSITION
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.rows import Rows, Spans
+from attnmux.metadata.rows import Rows
+from attnmux.parallel import visibility as star_rule
+from attnmux.parallel.mapping import StarConfig
+from attnmux.parallel.placement import Spans
 
 
-def visible_groups(rows: Rows, first: int, last: int, params: PlanParams) -> list[Group]:
-    """The segments of rows `[first, last)`. Under a graph, their number and their queries never change."""
-    causal, contexts = params.mask == "causal", _num_star_contexts(rows, first, last, params)
-    row, _, length, position = spans = _cut_spans(rows, first, last, contexts, params)
-    if not len(row):
+@dataclass(slots=True)
+class _KeyRange:
+    """For each span of queries, the positions `[start, end)` of keys that it sees, and the masks within them."""
+
+    start: Ints
+    end: Ints
+    causal: bool
+    window: int | None = None
+    sink_queries: bool = False
+
+    def start_from(self, start: Ints | int) -> None:
+        self.start = np.maximum(self.start, start)
+
+    def end_by(self, end: Ints | int) -> None:
+        self.end = np.minimum(self.end, end)
+
+
+def visible_groups(rows: Rows, first_row: int, last_row: int, params: PlanParams) -> list[Group]:
+    """Returns the segments of rows `[first_row, last_row)`. Under a graph, their number and queries never change."""
+    num_contexts = _num_star_contexts(rows, first_row, last_row, params)
+    spans = _cut_at_jumps(_spans_of_call(rows, first_row, last_row), rows, num_contexts, params)
+    if not len(spans.row):
         return []
-    low: Any = 0
-    high = np.minimum(position + length, rows.totals[row]) if causal else rows.totals[row]
-    if params.chunk:
-        low = position // params.chunk * params.chunk
-        high = np.minimum(high, low + params.chunk)
-    seen = []  # ranges of keys, and whether a causal mask cuts them
-    if params.star and contexts:
-        size = params.star.block_size
-        block = position // size * size * (row < contexts)
-        seen.append((low, np.minimum(params.star.cp_anchor_size, block), False))
-        low, high = np.maximum(low, block), np.where(row < contexts, np.minimum(high, block + size), high)
-    if shard := rows.shard:
-        low = np.maximum(low, shard.share.start[row] * (row >= contexts))
-        if not shard.stores_tail:
-            # These keys all precede the queries. A causal mask aligned to their end would hide some of them.
-            high, causal = np.minimum(high, shard.share.end[row]), causal and contexts > 0
-    seen.insert(0, (low, high, causal))
-    sinks, window = params.sink_tokens, params.window and params.window - params.sink_tokens
     groups = []
-    for low, high, causal in seen:
-        if sinks:
-            groups.append(_group(rows, spans, low, np.minimum(high, sinks), causal, None, params, sink_queries=True))
-        if window:
-            low = np.maximum(np.maximum(low, sinks), position - window + 1)
-            high = np.minimum(high, position + length - 1 + window)
-        groups.insert(len(groups) - bool(sinks), _group(rows, spans, low, high, causal, window, params))
-    return [group for group in groups if group.segments.size]
+    for keys in _key_ranges(spans, rows, num_contexts, params):
+        group = _as_group(spans, keys, rows, params)
+        if group.segments.size:
+            groups.append(group)
+    return groups
 
 
-def _num_star_contexts(rows: Rows, first: int, last: int, params: PlanParams) -> int:
+def check_contexts_are_marked(rows: Rows, params: PlanParams, star: StarConfig) -> None:
+    """Refuses a step that does not say which rows are contexts, where Star's result depends on that."""
+    if rows.num_contexts is not None or params.input_type == AttentionInputType.context_only:
+        return
+    if rows.prompt_lens is not None:
+        star_rule.check_no_unfinished_context(rows.q_lens, rows.totals, rows.prompt_lens, star)
+    if params.input_type == AttentionInputType.mixed and not rows.single:
+        star_rule.check_no_unmarked_context(rows.q_lens, rows.totals, star)
+
+
+def _num_star_contexts(rows: Rows, first_row: int, last_row: int, params: PlanParams) -> int:
+    """Star's rule applies to the step's rows before this one. It is 0 if the call brings none of them."""
     if params.star is None:
         return 0
-    if rows.num_contexts is not None:
-        if rows.shard and rows.num_contexts > first and params.mask != "causal":
-            raise UnsupportedError("a context that is split across ranks needs the causal mask")
-        return rows.num_contexts if rows.num_contexts > first else 0
-    if params.input_type != "mixed":
-        return last if params.input_type == "context_only" else 0
-    if ((rows.q_lens > 1) & (rows.totals > params.star.block_size)).any():
-        raise InvalidInputError(
-            "STAR needs num_contexts to tell a context from a query, with the rows ordered context, query, generation"
-        )
-    return 0
+    if rows.num_contexts is None:
+        return last_row if params.input_type == AttentionInputType.context_only else 0
+    if rows.num_contexts <= first_row:
+        return 0
+    if rows.shard and params.mask != "causal":
+        raise UnsupportedError("a context that is split across ranks needs the causal mask")
+    return rows.num_contexts
 
 
-def _cut_spans(rows: Rows, first: int, last: int, contexts: int, params: PlanParams) -> Spans:
-    """Cuts the rows' queries wherever the range of keys that they see jumps."""
+# The queries
+
+
+def _spans_of_call(rows: Rows, first_row: int, last_row: int) -> Spans:
+    """The spans that a call brings, with their starts counted from its first token."""
     spans = rows.spans
-    if not rows.single or (first, last) != (0, rows.count):
-        keep = (spans.row >= first) & (spans.row < last) & (spans.length > 0)
-        spans = Spans(*(column[keep] for column in spans))
-        spans = spans._replace(start=spans.start - rows.q_starts[first])
+    if rows.single and first_row == 0 and last_row == rows.count:
+        return spans
+    kept = (spans.row >= first_row) & (spans.row < last_row) & (spans.length > 0)
+    return Spans(
+        row=spans.row[kept],
+        start=spans.start[kept] - rows.q_starts[first_row],
+        length=spans.length[kept],
+        position=spans.position[kept],
+    )
+
+
+def _cut_at_jumps(spans: Spans, rows: Rows, num_contexts: int, params: PlanParams) -> Spans:
+    """Cuts the spans wherever the range of keys that their queries see jumps."""
     if rows.single:
         return spans
-    if params.graph:  # the jumps move from step to step, so each token stands alone
-        moving = params.chunk or params.sink_tokens or (params.window and params.mask == "full")
-        return _cut(spans, 1) if moving else spans
+    if params.graph:
+        # The jumps move from step to step, but a graph's segments must not. So each token stands alone.
+        if params.chunk or params.sink_tokens or (params.window and params.mask == "full"):
+            return _cut(spans, period=1)
+        return spans
     if params.chunk:
-        spans = _cut(spans, params.chunk)
-    if params.star and contexts:
-        spans = _cut(spans, np.where(spans.row < contexts, params.star.block_size, MAX_POSITION))
+        spans = _cut(spans, period=params.chunk)
+    if params.star and num_contexts:
+        spans = _cut(spans, period=star_rule.block_sizes(spans.row < num_contexts, params.star))
     if params.sink_tokens:
-        spans = _cut(spans, 2 * MAX_POSITION, params.sink_tokens)
+        spans = _cut(spans, period=2 * MAX_POSITION, phase=params.sink_tokens)  # So long a period cuts only once.
     return spans
 
 
-def _cut(spans: Spans, period: Any, phase: int = 0) -> Spans:
-    """Cuts before each position that is `phase` modulo `period`."""
-    end = spans.position + spans.length
-    first = (spans.position - phase) // period
-    counts = (end - 1 - phase) // period - first + 1
-    owner = np.arange(len(counts)).repeat(counts)
-    period = period[owner] if np.ndim(period) else period
-    edge = ranges(first, counts) * period + phase
-    position = np.maximum(edge, spans.position[owner])
-    length = np.minimum(edge + period, end[owner]) - position
-    return Spans(spans.row[owner], (spans.start - spans.position)[owner] + position, length, position)
+def _cut(spans: Spans, period: Ints | int, phase: int = 0) -> Spans:
+    """Cuts before each position that is `phase` modulo `period`. Each span may have a period of its own."""
+    ends = spans.position + spans.length
+    first_period = (spans.position - phase) // period
+    last_period = (ends - 1 - phase) // period
+    num_pieces = last_period - first_period + 1
+
+    owner = np.arange(len(num_pieces)).repeat(num_pieces)
+    if isinstance(period, np.ndarray):
+        period = period[owner]
+    period_start = ranges(first_period, num_pieces) * period + phase
+    position = np.maximum(period_start, spans.position[owner])
+    end = np.minimum(period_start + period, ends[owner])
+    start = (spans.start - spans.position)[owner] + position
+    return Spans(row=spans.row[owner], start=start, length=end - position, position=position)
 
 
-def _group(
-    rows: Rows,
-    spans: Spans,
-    low: Any,
-    high: Ints,
-    causal: bool,
-    window: int | None,
-    params: PlanParams,
-    sink_queries: bool = False,
-) -> Group:
-    count = np.maximum(high - low, 0)
-    low = low if np.ndim(low) else np.zeros(len(count), np.int64)
-    slot = rows.shard.slots(spans.row, low) if rows.shard else low
-    segments = Segments(spans.row, spans.start, spans.length, slot, count, spans.position - low)
+# The keys
+
+
+def _key_ranges(spans: Spans, rows: Rows, num_contexts: int, params: PlanParams) -> list[_KeyRange]:
+    """The disjoint ranges of keys that the spans see. The one that holds the queries' own keys comes first."""
+    own = _KeyRange(np.zeros(len(spans.row), np.int64), rows.totals[spans.row], causal=params.mask == "causal")
+    if own.causal:
+        own.end_by(spans.position + spans.length)
+    if params.chunk:
+        own.start = spans.position // params.chunk * params.chunk
+        own.end_by(own.start + params.chunk)
+    key_ranges = [own]
+
+    if params.star and num_contexts:
+        block_start, block_end = star_rule.own_block(spans.position, spans.row < num_contexts, params.star)
+        key_ranges.append(_KeyRange(own.start, star_rule.anchor_end(block_start, params.star), causal=False))
+        own.start_from(block_start)
+        own.end_by(block_end)
+
+    if rows.shard:
+        own.start_from(star_rule.first_key_of_rank(rows.shard, spans.row, spans.row < num_contexts))
+        if not rows.shard.stores_tail:
+            own.end_by(rows.shard.share.end[spans.row])
+            if not num_contexts:
+                # These keys all precede the queries. A causal mask aligned to their end would hide some of them.
+                own.causal = False
+
+    if params.window:
+        return [part for keys in key_ranges for part in _apply_window(keys, spans, params.window, params.sink_tokens)]
+    return key_ranges
+
+
+def _apply_window(keys: _KeyRange, spans: Spans, window: int, sink_tokens: int) -> list[_KeyRange]:
+    """Narrows a range to the sliding window, in place. StreamingLLM's sink tokens become a second range."""
+    parts = [keys]
+    if sink_tokens:
+        sink_range = replace(keys, sink_queries=True)
+        sink_range.end_by(sink_tokens)
+        parts.append(sink_range)
+        keys.start_from(sink_tokens)
+    keys.window = window - sink_tokens
+    keys.start_from(spans.position - (keys.window - 1))
+    keys.end_by(spans.position + spans.length + (keys.window - 1))
+    return parts
+
+
+# The groups
+
+
+def _as_group(spans: Spans, keys: _KeyRange, rows: Rows, params: PlanParams) -> Group:
+    """Pairs each span with its range of keys, which is counted among those that this rank stores."""
+    k_len = np.maximum(keys.end - keys.start, 0)
+    k_start = rows.shard.slots(spans.row, keys.start) if rows.shard else keys.start
     if params.graph:
-        segments = segments._replace(k_start=slot * (count > 0))
-    elif np.count_nonzero(count) < len(count):
-        segments = segments.take(count > 0)
-    if not params.graph and not rows.single and not causal:
-        segments = _join_queries(segments)
-    # Drop the masks that hide nothing, except where a kernel's choice must not depend on the lengths.
+        k_start = k_start * (k_len > 0)  # A graph keeps its empty segments, which must not point past their row.
+    segments = Segments(spans.row, spans.start, spans.length, k_start, k_len, spans.position - keys.start)
+    if not params.graph:
+        if np.count_nonzero(k_len) < len(k_len):
+            segments = segments.take(k_len > 0)
+        if not rows.single and not keys.causal:
+            segments = _join_queries(segments)
+
+    causal = keys.causal
+    window = keys.window
+    # Masks that hide nothing are dropped, except where the choice of kernel must not depend on the lengths.
     if not params.batch_invariant:
         if rows.single or not (segments.q_len > 1).any():
-            causal, window = False, None
+            causal = False
+            window = None
         elif not params.graph:
             causal = causal and bool(segments.needs_causal_mask().any())
-            reach = np.maximum(segments.offset + segments.q_len, segments.k_len - segments.offset)
-            window = window if window and reach.max() > window else None
-    return Group(segments, causal, window, sink_queries, source="pages" if params.paged else "inputs")
+            if window and _longest_distance(segments) < window:
+                window = None
+    return Group(segments, causal, window, keys.sink_queries, source="pages" if params.paged else "inputs")
+
+
+def _longest_distance(segments: Segments) -> int:
+    """The greatest distance between a query and a key of one segment, in either direction."""
+    backward = segments.offset + segments.q_len
+    forward = segments.k_len - segments.offset
+    return int(np.maximum(backward, forward).max()) - 1
 
 
 def _join_queries(segments: Segments) -> Segments:
-    """Joins neighbours that see the same keys, as all of a context's blocks see its anchor."""
-    row, _, q_len, k_start, k_len, offset = segments
-    same = (np.diff(row) == 0) & (np.diff(k_start) == 0) & (np.diff(k_len) == 0) & (np.diff(offset) == q_len[:-1])
-    if not same.any():
+    """Joins neighbours that see the same keys, as all the blocks of a Star context see its anchor."""
+    same_keys = (np.diff(segments.row) == 0) & (np.diff(segments.k_start) == 0) & (np.diff(segments.k_len) == 0)
+    continues = same_keys & (np.diff(segments.offset) == segments.q_len[:-1])
+    if not continues.any():
         return segments
-    heads = np.flatnonzero(np.concatenate([[True], ~same]))
-    return segments.take(heads)._replace(q_len=np.add.reduceat(q_len, heads))
+    leaders = np.flatnonzero(np.concatenate([[True], ~continues]))
+    return segments.take(leaders)._replace(q_len=np.add.reduceat(segments.q_len, leaders))

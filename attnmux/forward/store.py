@@ -1,99 +1,196 @@
-"""The first half of `forward`: split, add the bias, rotate, and append to the cache."""
+"""The first half of `forward`: split the projections, add the bias, rotate, and append to the cache."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
+from attnmux.configs.layer import MLAParams
 from attnmux.errors import InvalidInputError
-from attnmux.forward.arguments import Call, as_heads, split_bias, split_qkv
-from attnmux.forward.executor import Plan, Queries
+from attnmux.forward.arguments import Arguments, as_heads, split_bias, split_qkv
+from attnmux.forward.binding import Binding
 from attnmux.forward.layer import LayerSpec
-from attnmux.kvcache.storage import LayerPool
 from attnmux.metadata.step import Step
 from attnmux.ops.rope import RotaryTable, Rotation
-from attnmux.ops.write import Append, Part, write
-
-# As attention sees them: the queries, those for the sinks, and k and v, which are rotated only if the plan reads them.
-Stored = tuple[Queries, Queries, torch.Tensor, torch.Tensor]
+from attnmux.ops.write import Part, write
 
 
-class Binding(NamedTuple):
-    """What a layer looks up once for each metadata object and kind of call."""
+@dataclass(slots=True)
+class Projections:
+    """The call's tensors as attention sees them, each `[tokens, heads, size]`.
 
-    plan: Plan
-    pool: LayerPool | None
-    tables: tuple[RotaryTable, ...]  # the step's angles; with StreamingLLM, also those for querying the sinks
-    append: Append | None
+    Attributes:
+        q: The queries, with their bias and rotation.
+        sink_q: The same, rotated for StreamingLLM's sink tokens.
+        k: The new keys. They have their bias and rotation only if the plan reads them.
+        v: The new values, likewise.
+        unwritten_slots: The slots of `k` and `v`, if storing them is left to the kernel.
+        q_pe: In MLA's generation phase, the positional end of each query head. `q` then holds the rest.
+        sink_q_pe: The same, rotated for the sink tokens.
+    """
+
+    q: torch.Tensor
+    sink_q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    unwritten_slots: torch.Tensor | None = None
+    q_pe: torch.Tensor | None = None
+    sink_q_pe: torch.Tensor | None = None
 
 
-def store_keys(layer: LayerSpec, call: Call, binding: Binding, step: Step) -> Stored:
-    plan, pool, tables, append = binding
-    if call.latent_cache is not None or call.q_pe is not None:
+def store_keys(layer: LayerSpec, arguments: Arguments, binding: Binding, step: Step) -> Projections:
+    """Appends the new keys and values of an ordinary layer."""
+    if arguments.latent_cache is not None or arguments.q_pe is not None:
         raise InvalidInputError("latent_cache and q_pe need a layer with mla_params")
-    q, k, v = split_qkv(layer, plan, call.q, call.k, call.v)
-    if append and pool and not tables and call.qkv_bias is None:
-        if plan.keys.stop > plan.keys.start:
-            append(k, v, _part(step.slots[pool.group], plan.keys))
-        return (q, None), (q, None), k, v
-    q_bias = k_bias = v_bias = q_part = k_out = v_out = rotation = None
-    if call.qkv_bias is not None:
-        q_bias, k_bias, v_bias = split_bias(layer, call.qkv_bias, q.device)
-    sink_q = q
-    if tables or q_bias is not None:
-        rotation, q_part, q, sink_q = _turn_queries(layer, plan, tables, q, q_bias)
-        if plan.reads_inputs:
-            k_out, v_out = k.new_empty(k.shape), None if v_bias is None else v.new_empty(v.shape)
-        if plan.params.cross:  # its queries and keys differ in number
-            write(q_part, None, None, None, None)
-            q_part = None
-    if pool is not None:
-        k_part, v_part = Part(k, k_bias, k_out, pool.k, layer.k_scale), Part(v, v_bias, v_out, pool.v, layer.v_scale)
-        write(q_part, k_part, v_part, rotation, _part(step.slots[pool.group], plan.keys))
-    elif k_out is not None:
-        write(q_part, Part(k, k_bias, k_out), None if v_out is None else Part(v, v_bias, v_out), rotation, None)
-    return ((q, None), (sink_q, None), k if k_out is None else k_out, v if v_out is None else v_out)
+    plan = binding.plan
+    q, k, v = split_qkv(layer, plan, arguments)
+    slots = _slots(binding, step)
+    if binding.rotary is not None or arguments.qkv_bias is not None:
+        return _transform_and_store(layer, Projections(q, q, k, v), arguments.qkv_bias, binding, slots)
+    if binding.append is not None and slots is not None and plan.num_keys:
+        if plan.writes_cache:
+            return Projections(q, q, k, v, slots)
+        binding.append(k, v, slots)
+    return Projections(q, q, k, v)
 
 
-def store_latents(layer: LayerSpec, call: Call, binding: Binding, step: Step) -> Stored:
-    """Both phases of MLA append `latent_cache`, with its positional part rotated."""
-    plan, pool, tables, _ = binding
-    context, mla, count, heads = layer.latent == "context", layer.mla_params, plan.num_tokens, layer.num_heads
-    unused = {"qkv_bias": call.qkv_bias, **({"q_pe": call.q_pe} if context else {"k": call.k, "v": call.v})}
-    if mla is None or (given := [name for name, value in unused.items() if value is not None]):
-        raise InvalidInputError(f"MLA's {layer.latent} layer takes no {' or '.join(given)}")
-    rank, positional = mla.kv_lora_rank, mla.qk_rope_head_dim
-    kind = call.q.dtype, call.q.device
-    latent = as_heads(call.latent_cache, "latent_cache", (count, 1, rank + positional), *kind)
-    if context:
-        q, k, v = split_qkv(layer, plan, call.q, call.k, call.v)
-        turned = q
+def _transform_and_store(
+    layer: LayerSpec, raw: Projections, bias: torch.Tensor | None, binding: Binding, slots: torch.Tensor | None
+) -> Projections:
+    """Adds the bias, rotates and stores, in one launch. The caller's tensors stay as they are."""
+    plan = binding.plan
+    q_bias = k_bias = v_bias = None
+    if bias is not None:
+        q_bias, k_bias, v_bias = split_bias(layer, bias, raw.q.device)
+    q = raw.q.new_empty(raw.q.shape)
+    result = Projections(q, q, raw.k, raw.v)
+    if binding.sink_rotary is not None:
+        result.sink_q = _rotate_for_sink_tokens(layer, raw.q, q_bias, binding)
+
+    k_out = v_out = None
+    if plan.reads_inputs:
+        k_out = result.k = raw.k.new_empty(raw.k.shape)
+        if v_bias is not None:
+            v_out = result.v = raw.v.new_empty(raw.v.shape)
+
+    k_part = v_part = None
+    if binding.layout is not None:
+        k_part = Part(raw.k, k_bias, k_out, binding.layout.k, layer.k_scale)
+        v_part = Part(raw.v, v_bias, v_out, binding.layout.v, layer.v_scale)
     else:
-        q, k, v = as_heads(call.q, "q", (count, heads, layer.head_dim), *kind), latent, latent
-        turned = q[..., rank:] if call.q_pe is None else as_heads(call.q_pe, "q_pe", (count, heads, positional), *kind)
-    rotation, q_part, sink_turned, rotated = None, None, turned, None
-    if tables:
-        rotation, q_part, turned, sink_turned = _turn_queries(layer, plan, tables, turned, None)
-        rotated = latent.new_empty(latent.shape) if context else None
-    slots = None if pool is None else _part(step.slots[pool.group], plan.keys)
-    write(q_part, Part(latent, None, rotated, None if pool is None else pool.k, layer.k_scale), None, rotation, slots)
-    if not context:  # the two parts of a query stay apart, which saves copying the large one
-        return ((q[..., :rank], turned), (q[..., :rank], sink_turned), k, v)
-    k_pe = (latent if rotated is None else rotated)[..., rank:]
-    return ((turned, None), (sink_turned, None), torch.cat([k[..., :-positional], k_pe.expand(-1, heads, -1)], 2), v)
+        if k_out is not None:
+            k_part = Part(raw.k, k_bias, k_out)
+        if v_out is not None:
+            v_part = Part(raw.v, v_bias, v_out)
+
+    q_part = Part(raw.q, q_bias, q)
+    if plan.params.cross:  # Its queries and keys differ in number, and it has no rotation.
+        write(q_part, None, None, None, None)
+        write(None, k_part, v_part, None, slots)
+    else:
+        write(q_part, k_part, v_part, _rotation(layer, binding.rotary, plan.tokens), slots)
+    return result
 
 
-def _turn_queries(
-    layer: LayerSpec, plan: Plan, tables: tuple[RotaryTable, ...], q: torch.Tensor, bias: torch.Tensor | None
-) -> tuple[Rotation | None, Part, torch.Tensor, torch.Tensor]:
-    """The rotation and the part for the caller's `write`, the queries that this will fill, and those for the sinks."""
-    neox = bool(layer.pos_embd_params and layer.pos_embd_params.is_neox)
-    rotations = [Rotation(_part(each.table, plan.tokens), neox, bool(layer.latent)) for each in tables]
-    out = for_sinks = q.new_empty(q.shape)
-    if len(rotations) == 2:
-        for_sinks = q.new_empty(q.shape)
-        write(Part(q, bias, for_sinks), None, None, rotations[1], None)
-    return rotations[0] if rotations else None, Part(q, bias, out), out, for_sinks
+def store_latents(layer: LayerSpec, mla: MLAParams, arguments: Arguments, binding: Binding, step: Step) -> Projections:
+    """Appends `latent_cache` with its positional end rotated, as both phases of multi-head latent attention do."""
+    if layer.latent == "context":
+        _refuse_given(layer, qkv_bias=arguments.qkv_bias, q_pe=arguments.q_pe)
+    else:
+        _refuse_given(layer, qkv_bias=arguments.qkv_bias, k=arguments.k, v=arguments.v)
+    q = arguments.q
+    shape = binding.plan.num_tokens, 1, mla.kv_lora_rank + mla.qk_rope_head_dim
+    latent = as_heads(arguments.latent_cache, "latent_cache", shape, q.dtype, q.device)
+    if layer.latent == "context":
+        return _store_context(layer, mla, arguments, latent, binding, step)
+    return _store_generation(layer, mla, arguments, latent, binding, step)
 
 
-def _part(tensor: torch.Tensor, tokens: slice) -> torch.Tensor:
-    return tensor if tokens.stop - tokens.start == tensor.shape[0] else tensor[tokens]
+def _store_context(
+    layer: LayerSpec, mla: MLAParams, arguments: Arguments, latent: torch.Tensor, binding: Binding, step: Step
+) -> Projections:
+    """The context layer attends to its own expanded keys, whose end is replaced by the rotated positional key."""
+    q, k, v = split_qkv(layer, binding.plan, arguments)
+    rotated_latent = None
+    if binding.rotary is not None:
+        rotated_latent = latent.new_empty(latent.shape)
+    q, sink_q = _write_latent(layer, q, latent, rotated_latent, binding, step)
+    if rotated_latent is not None:
+        latent = rotated_latent
+    k_pe = latent[..., mla.kv_lora_rank :].expand(-1, layer.num_heads, -1)
+    k = torch.cat([k[..., : -mla.qk_rope_head_dim], k_pe], 2)
+    return Projections(q, sink_q, k, v)
+
+
+def _store_generation(
+    layer: LayerSpec, mla: MLAParams, arguments: Arguments, latent: torch.Tensor, binding: Binding, step: Step
+) -> Projections:
+    """The generation layer attends to the cache. A query's two parts stay apart, which saves copying the large one."""
+    num_tokens = binding.plan.num_tokens
+    dtype = latent.dtype
+    device = latent.device
+    q = as_heads(arguments.q, "q", (num_tokens, layer.num_heads, layer.head_dim), dtype, device)
+    if arguments.q_pe is None:
+        q_pe = q[..., mla.kv_lora_rank :]
+    else:
+        q_pe = as_heads(arguments.q_pe, "q_pe", (num_tokens, layer.num_heads, mla.qk_rope_head_dim), dtype, device)
+    q_pe, sink_q_pe = _write_latent(layer, q_pe, latent, None, binding, step)
+    q = q[..., : mla.kv_lora_rank]
+    return Projections(q, q, latent, latent, None, q_pe, sink_q_pe)
+
+
+def _write_latent(
+    layer: LayerSpec,
+    q: torch.Tensor,
+    latent: torch.Tensor,
+    rotated_latent: torch.Tensor | None,
+    binding: Binding,
+    step: Step,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stores the latents, and fills `rotated_latent`. Returns the rotated queries, and those for the sink tokens."""
+    q_part = None
+    rotated_q = q
+    if binding.rotary is not None:
+        rotated_q = q.new_empty(q.shape)
+        q_part = Part(q, None, rotated_q)
+    sink_q = rotated_q
+    if binding.sink_rotary is not None:
+        sink_q = _rotate_for_sink_tokens(layer, q, None, binding)
+    pool = None if binding.layout is None else binding.layout.k
+    latent_part = Part(latent, None, rotated_latent, pool, layer.k_scale)
+    write(q_part, latent_part, None, _rotation(layer, binding.rotary, binding.plan.tokens), _slots(binding, step))
+    return rotated_q, sink_q
+
+
+def _refuse_given(layer: LayerSpec, **unused: object) -> None:
+    given = [name for name, value in unused.items() if value is not None]
+    if given:
+        raise InvalidInputError(f"MLA's {layer.latent} layer takes no {' or '.join(given)}")
+
+
+def _rotate_for_sink_tokens(
+    layer: LayerSpec, q: torch.Tensor, bias: torch.Tensor | None, binding: Binding
+) -> torch.Tensor:
+    sink_q = q.new_empty(q.shape)
+    write(Part(q, bias, sink_q), None, None, _rotation(layer, binding.sink_rotary, binding.plan.tokens), None)
+    return sink_q
+
+
+def _rotation(layer: LayerSpec, rotary: RotaryTable | None, tokens: slice) -> Rotation | None:
+    if rotary is None or layer.pos_embd_params is None:
+        return None
+    at_end = layer.latent is not None
+    return Rotation(_of_call(rotary.table, tokens), layer.pos_embd_params.is_neox, at_end)
+
+
+def _slots(binding: Binding, step: Step) -> torch.Tensor | None:
+    """Where the pool stores each of the call's new keys."""
+    if binding.layout is None:
+        return None
+    return _of_call(step.slots[binding.layout.group], binding.plan.keys)
+
+
+def _of_call(tensor: torch.Tensor, tokens: slice) -> torch.Tensor:
+    """The call's part of a tensor that covers the whole step. That is usually all of it, and slicing takes time."""
+    if tokens.stop - tokens.start == tensor.shape[0]:
+        return tensor
+    return tensor[tokens]

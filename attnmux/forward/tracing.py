@@ -1,25 +1,126 @@
-"""How `forward` appears to torch.compile and to autograd. Plain eager calls never come here."""
+"""How `forward` appears to torch.compile and to autograd. A plain eager call never comes here.
+
+To the compiler, `forward` is one opaque op. An op takes only tensors, integers and strings, so a call's arguments are
+packed into those, whatever they are, and the op unpacks them again. Adding an argument needs no change here.
+"""
 
 import itertools
-import weakref
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 from attnmux.device import allocate
-from attnmux.errors import UnsupportedError
-from attnmux.forward.arguments import Call, check_output
-from attnmux.metadata.metadata import BY_HANDLE, AttentionMetadata
+from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.forward.arguments import Arguments, check_output, output_dtype
+from attnmux.forward.layer import LayerSpec
+from attnmux.forward.path import ForwardPath, Result
+from attnmux.metadata.handles import metadata_of
+from attnmux.metadata.metadata import AttentionMetadata
 
 _NO_BACKWARD = "attnmux is for inference: its attention has no backward pass"
-_LAYERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_handles = itertools.count()
+_INT64_LIMIT = 2**63
+
+_paths: WeakValueDictionary[int, ForwardPath] = WeakValueDictionary()
+_numbers = itertools.count()
 
 
-def register(layer: Any) -> torch.Tensor:
-    """A number in a host tensor. The compiler would take an int for a constant, and compile each block anew."""
-    _LAYERS[number := next(_handles)] = layer
+def new_handle(path: ForwardPath) -> torch.Tensor:
+    """Names a layer by a number in a host tensor. The compiler would take an int for a constant, and compile anew."""
+    number = next(_numbers)
+    _paths[number] = path
     return allocate((), torch.int64, torch.device("cpu")).fill_(number)
+
+
+# Packing a call
+
+
+class _Packed(NamedTuple):
+    """A call's arguments, in the types that an op takes."""
+
+    tensors: list[torch.Tensor]
+    integers: list[int]
+    contents: str  # One line of "name kind text" for each argument. Those of a kind take their values in order.
+
+
+@dataclass
+class _Unusable:
+    """Stands for an argument that an op cannot take. Every check refuses it, and shows this text."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _pack(arguments: Arguments) -> _Packed:
+    """It raises nothing, because an error raised while tracing would not reach the caller."""
+    tensors = []
+    integers = []
+    lines = []
+    for name, value in arguments.by_name().items():
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            lines.append(f"{name} tensor ")
+        elif isinstance(value, list | tuple) and all(isinstance(item, torch.Tensor) for item in value):
+            tensors += value
+            lines.append(f"{name} tensors {len(value)}")
+        elif isinstance(value, str):
+            lines.append(f"{name} string {getattr(value, 'value', value)}")
+        elif isinstance(value, bool):
+            lines.append(f"{name} bool {int(value)}")
+        elif isinstance(value, int):
+            if -_INT64_LIMIT <= value < _INT64_LIMIT:
+                integers.append(value)
+                lines.append(f"{name} integer ")
+            else:
+                lines.append(f"{name} unusable an integer of more than 64 bits")
+        elif isinstance(value, float):  # As a tensor, another value needs no new compilation.
+            tensors.append(torch.full((), value, dtype=torch.float32, device=arguments.q.device))
+            lines.append(f"{name} tensor ")
+        elif isinstance(value, np.ndarray | np.number):  # The compiler sees a NumPy scalar as an array.
+            tensors.append(torch.as_tensor(value, device="cpu"))
+            lines.append(f"{name} number ")
+        else:
+            lines.append(f"{name} unusable a {type(value).__name__}")
+    return _Packed(tensors, integers, "\n".join(lines))
+
+
+def _unpack(packed: _Packed) -> Arguments:
+    tensors = iter(packed.tensors)
+    integers = iter(packed.integers)
+    given: dict[str, object] = {}
+    for name, kind, text in _parse(packed.contents):
+        if kind == "tensor":
+            given[name] = next(tensors)
+        elif kind == "tensors":
+            given[name] = list(itertools.islice(tensors, int(text)))
+        elif kind == "string":
+            given[name] = text
+        elif kind == "bool":
+            given[name] = text == "1"
+        elif kind == "integer":
+            given[name] = next(integers)
+        elif kind == "number":
+            given[name] = next(tensors).tolist()
+        else:
+            given[name] = _Unusable(text)
+    return Arguments.from_names(given)
+
+
+@lru_cache(maxsize=256)
+def _parse(contents: str) -> list[list[str]]:
+    entries = [line.split(" ", 2) for line in contents.split("\n")]
+    if any(len(entry) != 3 for entry in entries):
+        raise InvalidInputError("a string argument of forward has a line break in it")
+    return entries
+
+
+# The op
 
 
 # The cache is not among the arguments. Declaring a write to the metadata's handle stands in for it: it keeps the calls
@@ -28,61 +129,70 @@ def register(layer: Any) -> torch.Tensor:
 def attention(
     metadata: torch.Tensor,
     layer: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor | None,
-    v: torch.Tensor | None,
-    mask_data: list[torch.Tensor],
-    sinks: torch.Tensor | None,
-    relative_bias: torch.Tensor | None,
-    latent_cache: torch.Tensor | None,
-    q_pe: torch.Tensor | None,
-    qkv_bias: torch.Tensor | None,
-    output: torch.Tensor | None,  # only checked: an error raised while tracing would not reach the caller
-    out_scale: torch.Tensor | None,
-    mask: str | None,
-    window: int | None,
-    input_type: str,
-    masks_are_listed: bool,
+    tensors: list[torch.Tensor],
+    integers: list[int],
+    contents: str,
     num_heads: int,
-    value_size: int,
+    v_head_dim: int,
+    dtype: torch.dtype,
     return_lse: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if output is not None:
-        dtype = q.dtype if out_scale is None else torch.float8_e4m3fn
-        check_output(output, (q.shape[0], num_heads, value_size), dtype, q.device)
-    masks = mask_data if masks_are_listed else next(iter(mask_data), None)
-    tensors = sinks, relative_bias, latent_cache, q_pe, qkv_bias, out_scale
-    call = Call(q, k, v, masks, *tensors, mask, window, input_type, return_lse)
-    result = _LAYERS[int(layer)]._attend(BY_HANDLE[int(metadata)], call, None)
-    return result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
+    """Runs a packed call. The last four arguments tell the compiler the shapes of the output and the LSE."""
+    arguments = _unpack(_Packed(tensors, integers, contents))
+    q = arguments.q
+    if arguments.output is not None:  # The op only checks it, and the compiled code around the op fills it.
+        check_output(arguments.output, (q.shape[0], num_heads, v_head_dim), dtype, q.device)
+        arguments.output = None
+    arguments.return_lse = return_lse
+    result = _paths[int(layer)].attend(metadata_of(metadata), arguments)
+    if isinstance(result, tuple):
+        return result
+    return result, q.new_empty(0, dtype=torch.float32)
 
 
 @attention.register_fake
-def _shapes(metadata: torch.Tensor, layer: Any, q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    *_, out_scale, _, _, _, _, num_heads, value_size, return_lse = rest
-    out = q.new_empty(q.shape[0], num_heads * value_size, dtype=q.dtype if out_scale is None else torch.float8_e4m3fn)
-    return out, q.new_empty((q.shape[0], num_heads) if return_lse else (0,), dtype=torch.float32)
+def _attention_shapes(
+    metadata: torch.Tensor,
+    layer: torch.Tensor,
+    tensors: list[torch.Tensor],
+    integers: list[int],
+    contents: str,
+    num_heads: int,
+    v_head_dim: int,
+    dtype: torch.dtype,
+    return_lse: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    q = tensors[0]  # It is the first argument in the table.
+    out = q.new_empty(q.shape[0], num_heads * v_head_dim, dtype=dtype)
+    if return_lse:
+        return out, q.new_empty(q.shape[0], num_heads, dtype=torch.float32)
+    return out, q.new_empty(0, dtype=torch.float32)
 
 
-def traced(layer: Any, metadata: AttentionMetadata, call: Call, output: torch.Tensor | None) -> Any:
-    listed = isinstance(call.mask_data, list | tuple)
-    masks = list(call.mask_data) if listed else [] if call.mask_data is None else [call.mask_data]
-    scale = call.out_scale
-    if scale is not None and not isinstance(scale, torch.Tensor):
-        scale = torch.full((), scale, dtype=torch.float32, device=call.q.device)
-    tensors = call.q, call.k, call.v, masks, call.sinks, call.relative_bias, call.latent_cache, call.q_pe, call.qkv_bias
-    mask, input_type = (getattr(option, "value", option) for option in (call.mask, call.input_type))
-    options = mask, call.window, input_type, listed, layer.num_heads, layer.v_head_dim, call.return_lse
+def traced(handle: torch.Tensor, layer: LayerSpec, metadata: AttentionMetadata, arguments: Arguments) -> Result:
+    """Is `forward` as the compiler traces it. `handle` is what `new_handle` gave the layer."""
+    packed = _pack(arguments)
+    dtype = output_dtype(arguments)
+    return_lse = bool(arguments.return_lse)
     with torch.no_grad():
-        out, lse = attention(metadata._handle, layer._handle, *tensors, output, scale, *options)
-    if torch.is_grad_enabled() and (tracked := [x for x in call.tensors() if x.requires_grad]):
-        out, lse = _inference_only(out, tracked), _inference_only(lse, tracked)
-    if output is not None:
-        out = output.copy_(out.view(output.shape))
-    return (out, lse) if call.return_lse else out
+        out, lse = attention(
+            metadata.core.handle, handle, *packed, layer.num_heads, layer.v_head_dim, dtype, return_lse
+        )
+    tracked = [tensor for tensor in arguments.input_tensors() if tensor.requires_grad]
+    if tracked and torch.is_grad_enabled():
+        out = _inference_only(out, tracked)
+        lse = _inference_only(lse, tracked)
+    if isinstance(arguments.output, torch.Tensor):
+        out = arguments.output.copy_(out.view(arguments.output.shape))
+    if return_lse:
+        return out, lse
+    return out
 
 
-# The compiler traces a backward pass ahead of time, whether or not one comes. So the refusal is an op in it.
+# Refusing a backward pass. Without this, autograd would silently skip the attention.
+
+
+# The compiler traces a backward pass ahead of time, whether or not one comes. So the refusal is an op in that pass.
 @torch.library.custom_op("attnmux::refuse_backward", mutates_args=())
 def _refuse_backward(grad: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     raise UnsupportedError(_NO_BACKWARD)
@@ -93,17 +203,23 @@ def _inference_only(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.T
     return result.clone()
 
 
+def _save_inputs(ctx: Any, inputs: tuple[torch.Tensor, list[torch.Tensor]], output: torch.Tensor) -> None:
+    _, tracked = inputs
+    ctx.save_for_backward(*tracked)
+
+
+def _refusing_gradients(ctx: Any, grad: torch.Tensor) -> tuple[None, list[torch.Tensor]]:
+    return None, [_refuse_backward(grad, tensor) for tensor in ctx.saved_tensors]
+
+
 _refuse_backward.register_fake(lambda grad, like: torch.empty_like(like))
 _inference_only.register_fake(lambda result, inputs: torch.empty_like(result))
-_inference_only.register_autograd(
-    lambda ctx, grad: (None, [_refuse_backward(grad, x) for x in ctx.saved_tensors]),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1]),
-)
+_inference_only.register_autograd(_refusing_gradients, setup_context=_save_inputs)
 
 
 class _NoBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Any, *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, run: Callable[[], Result], *inputs: torch.Tensor) -> Result:
         return run()
 
     @staticmethod
@@ -111,7 +227,7 @@ class _NoBackward(torch.autograd.Function):
         raise UnsupportedError(_NO_BACKWARD)
 
 
-def without_backward(layer: Any, metadata: AttentionMetadata, call: Call, output: torch.Tensor | None) -> Any:
-    """Runs on tensors that require gradients. A backward pass then raises, rather than skip the attention."""
-    apply: Any = _NoBackward.apply  # torch leaves it untyped
-    return apply(lambda: layer._attend(metadata, call, output), *call.tensors())
+def without_backward(path: ForwardPath, metadata: AttentionMetadata, arguments: Arguments) -> Result:
+    """Runs an eager call on tensors that require gradients, such that a backward pass raises."""
+    apply: Callable[..., Result] = _NoBackward.apply  # Torch leaves it untyped.
+    return apply(lambda: path.attend(metadata, arguments), *arguments.input_tensors())

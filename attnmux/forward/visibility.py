@@ -5,8 +5,8 @@ of `PlanParams` that differs from its default, so a field that is added later ge
 """
 
 from dataclasses import dataclass, fields
-from functools import lru_cache
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from attnmux.configs.layer import AttentionInputType
 from attnmux.metadata.params import PlanParams
@@ -76,9 +76,18 @@ class Visibility:
     publishes_paths: bool = False
 
 
-@lru_cache(maxsize=256)
+_known: WeakKeyDictionary[PlanParams, Visibility] = WeakKeyDictionary()
+
+
 def visibility_of(params: PlanParams) -> Visibility:
     """Returns what the layers with these parameters see, and the shortcuts that they may take."""
+    visibility = _known.get(params)
+    if visibility is None:
+        visibility = _known[params] = _work_out(params)
+    return visibility
+
+
+def _work_out(params: PlanParams) -> Visibility:
     traits = _traits(params)
     return Visibility(
         mask=params.mask,

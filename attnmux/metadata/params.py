@@ -1,5 +1,6 @@
-"""The key of a plan."""
+"""The key of a plan: everything about a call to `forward` that stays the same from step to step."""
 
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,11 +10,88 @@ from attnmux.configs.layer import AttentionInputType
 from attnmux.parallel.mapping import StarConfig
 
 
+class Options(Mapping[str, Any]):
+    """A backend's own settings by name, as a read-only mapping that can be part of a key.
+
+    Values are compared by equality. Tensors, and values that cannot be hashed, are compared by identity.
+    """
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self._values = dict(sorted((values or {}).items()))
+        self._key = tuple((name, _comparable(value)) for name, value in self._values.items())
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Options):
+            return self._key == other._key
+        return self._values == other
+
+    def __reduce__(self) -> tuple[type["Options"], tuple[dict[str, Any]]]:
+        return Options, (self._values,)  # A copy's values have other identities.
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def _comparable(value: object) -> Hashable:
+    """Returns what stands for a value in a key. An id is safe here, because the options keep the value alive."""
+    if isinstance(value, tuple):
+        return type(value), tuple(_comparable(item) for item in value)
+    if isinstance(value, torch.Tensor):
+        return "id", id(value)
+    try:
+        hash(value)
+    except TypeError:
+        return "id", id(value)
+    return "value", value
+
+
+_NO_OPTIONS = Options()
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlanParams:
     """The static facts of a call to `forward`. It has no lengths, layer index or KV scales: like layers share a plan.
 
-    The defaults are what the most backends can do, so a partial description gets only certain refusals.
+    The defaults are what the most backends can do, so a partial description gets only the refusals that are certain.
+
+    Attributes:
+        backend: The backend class whose kernels run the layer.
+        num_heads: The query heads on this rank.
+        num_kv_heads: The key and value heads on this rank.
+        head_dim: The size of a query or key head.
+        v_head_dim: The size of a value or output head.
+        scale: The factor on `q . k`.
+        dtype: The dtype of the queries.
+        kv_dtype: The dtype of the keys that attention reads.
+        device_type: "cuda" or "cpu".
+        mask: The causal, full or custom mask.
+        window: The width of the sliding window.
+        chunk: The size of local attention's chunks.
+        sink_tokens: StreamingLLM's leading tokens, which stay visible outside the window.
+        star: Star's block and anchor sizes.
+        soft_cap: The cap on the logits.
+        bias: The kind of position bias.
+        latent: The phase of multi-head latent attention (MLA).
+        input_type: Which of the step's rows the call brings.
+        cross: Whether this is cross attention.
+        layer_group: Which of the cache's page tables the layer uses, or None without a cache.
+        page_size: The tokens in a page.
+        pool_steps: How far a page and a token advance in the pool, when that is viewed as pages of one token.
+        graph: Whether the launches must be the same in every step, for a CUDA graph.
+        batch_invariant: Whether a row's result must not depend on the other rows, bit for bit.
+        options: The backend's own options, and the attributes that a subclass has given the layer.
     """
 
     backend: type[Any]
@@ -28,25 +106,28 @@ class PlanParams:
     mask: Literal["causal", "full", "custom"] = "causal"
     window: int | None = None
     chunk: int | None = None
-    sink_tokens: int = 0  # StreamingLLM's
+    sink_tokens: int = 0
     star: StarConfig | None = None
     soft_cap: float | None = None
     bias: Literal["alibi", "relative"] | None = None
-    latent: Literal["context", "generation"] | None = None  # the phase of multi-head latent attention
+    latent: Literal["context", "generation"] | None = None
     input_type: AttentionInputType = AttentionInputType.mixed
     cross: bool = False
-    layer_group: int | None = 0  # None: there is no cache
+    layer_group: int | None = 0
     page_size: int = 16
-    pool_steps: tuple[int, int] = (16, 1)  # see `LayerPool.steps`
+    pool_steps: tuple[int, int] = (16, 1)
     graph: bool = False
     batch_invariant: bool = False
+    options: Options = _NO_OPTIONS
 
     @property
     def group_size(self) -> int:
+        """The query heads that share a KV head."""
         return self.num_heads // self.num_kv_heads
 
     @property
     def quantized(self) -> bool:
+        """Whether the keys and values have 8 bits."""
         return self.kv_dtype.itemsize == 1
 
     @property
@@ -57,27 +138,45 @@ class PlanParams:
     @property
     def features(self) -> list[str]:
         """What a backend's kernels must do beyond plain attention. The shared path does the rest."""
-        needed = {
-            "window": self.window,
-            "custom mask": self.mask == "custom",
-            "soft cap": self.soft_cap,
-            "ALiBi": self.bias == "alibi",
-            "relative bias": self.bias == "relative",
-            "FP8 cache": self.kv_dtype == torch.float8_e4m3fn,
-            "INT8 cache": self.kv_dtype == torch.int8,
-            "MLA": self.latent,
-            "CUDA graphs": self.graph and self.device_type == "cuda",
-            "batch invariance": self.batch_invariant,
-        }
-        return [feature for feature, value in needed.items() if value]
+        needed = []
+        if self.window:
+            needed.append("window")
+        if self.mask == "custom":
+            needed.append("custom mask")
+        if self.soft_cap:
+            needed.append("soft cap")
+        if self.bias == "alibi":
+            needed.append("ALiBi")
+        if self.bias == "relative":
+            needed.append("relative bias")
+        if self.kv_dtype == torch.float8_e4m3fn:
+            needed.append("FP8 cache")
+        if self.kv_dtype == torch.int8:
+            needed.append("INT8 cache")
+        if self.latent:
+            needed.append("MLA")
+        if self.graph and self.device_type == "cuda":
+            needed.append("CUDA graphs")
+        if self.batch_invariant:
+            needed.append("batch invariance")
+        return needed
 
     def describe(self) -> str:
-        options = {"window": self.window, "chunk": self.chunk, "sinks": self.sink_tokens, "cap": self.soft_cap}
-        words = [
-            f"{self.num_heads}/{self.num_kv_heads} heads of {self.head_dim}",
-            "/".join(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in (self.dtype, self.kv_dtype))),
-            self.mask,
-            *(f"{name} {value}" for name, value in options.items() if value),
-            *([f"star {self.star.block_size}/{self.star.cp_anchor_size}"] if self.star else []),
-        ]
+        """Returns the one line with which `AttentionMetadata.explain` introduces the plan."""
+        dtypes = str(self.dtype)
+        if self.kv_dtype != self.dtype:
+            dtypes += f"/{self.kv_dtype}"
+        words = [f"{self.num_heads}/{self.num_kv_heads} heads of {self.head_dim}", dtypes.replace("torch.", "")]
+        words.append(self.mask)
+        if self.window:
+            words.append(f"window {self.window}")
+        if self.chunk:
+            words.append(f"chunk {self.chunk}")
+        if self.sink_tokens:
+            words.append(f"sinks {self.sink_tokens}")
+        if self.soft_cap:
+            words.append(f"cap {self.soft_cap}")
+        if self.star:
+            words.append(f"star {self.star.block_size}/{self.star.cp_anchor_size}")
+        words += [f"{name}={value!r:.40}" for name, value in self.options.items()]
         return f"{self.backend.name}: {', '.join(words)}"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import attnmux
-from attnmux.backends.star import exchange
+from attnmux.parallel import exchange
 from attnmux.testing import reference_attention
 from tests.helpers import assert_close, make_cache, make_metadata
 

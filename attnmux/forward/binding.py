@@ -1,0 +1,159 @@
+"""What a layer looks up once for each metadata object and kind of call, so that later calls have only to launch."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.forward import call_params
+from attnmux.forward.arguments import Arguments
+from attnmux.forward.choice import choose_backend
+from attnmux.forward.executor import LaunchPlan
+from attnmux.forward.layer import LayerSpec
+from attnmux.forward.plan import BatchPlan, Plan
+from attnmux.forward.ranks import RankMerge
+from attnmux.kvcache.provenance import Rule
+from attnmux.kvcache.views import LayerLayout
+from attnmux.metadata.metadata import AttentionMetadata
+from attnmux.metadata.params import Options, PlanParams
+from attnmux.metadata.step import Step
+from attnmux.ops.rope import RotaryTable
+from attnmux.ops.write import Append, appender
+from attnmux.parallel.mapping import Mapping, star_config
+
+if TYPE_CHECKING:
+    from attnmux.forward.backend import AttentionBackend
+
+
+@dataclass(frozen=True)
+class LayerSetup:
+    """What a layer is, beyond its `LayerSpec`.
+
+    Attributes:
+        runner: The backend that answers for the layer's segments: its own class, or STAR's inner backend.
+        star: Whether context rows follow Star's rule, with the sizes in the metadata's mapping.
+        options: That backend's options, and the attributes that a subclass has given the layer.
+    """
+
+    runner: "type[AttentionBackend]"
+    star: bool
+    options: Options
+
+
+@dataclass(slots=True)
+class Binding:
+    """One layer's view of a metadata object. The plan, the rotary tables and the rank merge are shared by like layers.
+
+    Attributes:
+        plan: The attention plan.
+        rule: What the cache records about the pages that this call writes.
+        layout: Where the cache stores the layer, or None without a cache.
+        v_pool: The values that kernels read. In a latent cache they are the start of each entry.
+        append: Stores keys and values that need no rotation and no bias.
+        rotary: The step's RoPE angles.
+        sink_rotary: With StreamingLLM, the angles at which queries meet the sink tokens.
+        rank_merge: The exchange with the other ranks that share the contexts.
+    """
+
+    plan: Plan
+    rule: Rule
+    layout: LayerLayout | None = None
+    v_pool: torch.Tensor | None = None
+    append: Append | None = None
+    rotary: RotaryTable | None = None
+    sink_rotary: RotaryTable | None = None
+    rank_merge: RankMerge | None = None
+
+
+def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step: Step, arguments: Arguments) -> Binding:
+    """Checks everything about a call that does not change from step to step, and finds or makes its plan."""
+    params = call_params.static_params(layer, setup.options)
+    params = call_params.with_call(params, layer, arguments, step.rows.cross)
+    manager = metadata.kv_cache_manager
+    if manager is None or step.tables is None:
+        layout = None
+        params = call_params.without_cache(params)
+    else:
+        layout = manager.core.layout(layer.layer_idx)
+        if layout is None:
+            raise InvalidInputError(f"layer_idx={layer.layer_idx} has no cache: its num_kv_heads there is None")
+        params = call_params.with_cache(params, layer, manager, layout)
+    params = _with_ranks(replace(params, graph=metadata.is_cuda_graph), setup, metadata.mapping)
+    params = choose_backend(setup.runner, params)
+
+    plans = metadata.core.plans
+    plan = plans.get_or_create(params, lambda: _new_plan(params, step.device))
+    binding = Binding(plan=plan, rule=_rule(layer, setup, plan, arguments), layout=layout)
+    if layout is not None:
+        if layout.v is None:
+            binding.v_pool = layout.k[..., : layer.v_head_dim]
+        else:
+            binding.v_pool = layout.v
+            binding.append = appender(layout.k, layout.v, layer.k_scale, layer.v_scale)
+
+    rope = layer.rope
+    if rope:
+        binding.rotary = plans.get_or_create((rope, None), lambda: RotaryTable(rope, None, step.device))
+        if params.sink_tokens and params.window:
+            last = params.window - 1  # A query meets the sink tokens as if it stood no further than this.
+            binding.sink_rotary = plans.get_or_create((rope, last), lambda: RotaryTable(rope, last, step.device))
+
+    mapping = metadata.mapping
+    if params.star and (mapping.cp_size > 1 or mapping.cp_group is not None):
+        binding.rank_merge = plans.get_or_create(
+            (RankMerge, params.input_type), lambda: RankMerge(mapping, params.input_type, step.device, params.graph)
+        )
+    return binding
+
+
+def _with_ranks(params: PlanParams, setup: LayerSetup, mapping: Mapping) -> PlanParams:
+    if params.cross:  # Every rank holds all of the encoder's keys.
+        return params
+    if setup.star:
+        return replace(params, star=star_config(mapping))
+    if mapping.cp_size > 1:
+        raise UnsupportedError(f"{setup.runner.name} cannot attend across cp_size={mapping.cp_size} ranks; STAR can")
+    return params
+
+
+def _new_plan(params: PlanParams, device: torch.device) -> Plan:
+    kernel = params.backend.make_batch_kernel(params, device)
+    if kernel is None:
+        return LaunchPlan(params, device)
+    return BatchPlan(params, kernel)
+
+
+def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments) -> Rule:
+    """Describes the call for the prefix cache, which serves a page only to calls that would have computed the same."""
+    details: dict[str, object] = {
+        "softmax_scale": layer.softmax_scale,
+        "logits_soft_cap": layer.logits_soft_cap,
+        "pos_embd_params": layer.pos_embd_params,
+        "k_scale": layer.k_scale,
+        "v_scale": layer.v_scale,
+        # These tensors are weights, and whoever changes weights resets the prefix cache. Their presence is the rule.
+        "attention_sinks": arguments.attention_sinks is not None,
+        "qkv_bias": arguments.qkv_bias is not None,
+    }
+    # Backends compute the same, and so share pages, unless options or a route that may hide keys set one apart.
+    if setup.options:
+        details["options"] = (setup.runner, setup.options)
+    if not plan.params.backend.keeps_route:
+        details["route"] = plan.params.backend
+    # A backend's own tensors may hold anything, such as a choice of keys, so nothing computed with them is published.
+    has_unknown_inputs = bool(arguments.backend_tensors)
+    if arguments.backend_tensors:
+        details["tensors"] = frozenset(arguments.backend_tensors)
+
+    visibility = plan.visibility
+    return Rule(
+        mask=visibility.mask,
+        window=visibility.window,
+        chunk=visibility.chunk,
+        sink_tokens=visibility.sink_tokens,
+        star=visibility.star,
+        details=tuple(details.items()),
+        publishes=visibility.publishes and not has_unknown_inputs,
+        publishes_paths=visibility.publishes_paths and not has_unknown_inputs,
+    )
