@@ -29,10 +29,10 @@ from attnmux.forward.backend import AttentionBackend
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.stats import CacheStats
+from attnmux.metadata.batch import KVCacheParams
 from attnmux.metadata.graphs import DecodeGraphs
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.rows import KVCacheParams
 from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_padded
 from attnmux.ops.merge import merge_states
 from attnmux.parallel.mapping import Mapping

@@ -18,6 +18,7 @@ IntsLike: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 
 
 def as_int(value: Any, name: str, low: int = 0, high: int = MAX_POSITION) -> int:
+    """An integer from `low` to `high`. Like the other readers, it raises an InvalidInputError that says `name`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -31,7 +32,7 @@ def as_array(values: Any, name: str) -> Ints:
     """A private int64 copy of a list, an array or a CPU tensor of any shape."""
     if isinstance(values, list):
         try:
-            return np.frombuffer(array("q", values), np.int64)  # several times faster than np.array
+            return np.frombuffer(array("q", values), np.int64)  # This is several times faster than np.array.
         except (TypeError, OverflowError, RuntimeError):
             pass
     if isinstance(values, torch.Tensor) and not values.is_cpu:
@@ -56,6 +57,7 @@ def as_ints(values: Any, name: str, count: int | None = None, high: int = MAX_PO
 
 
 def check_range(values: Ints, name: str, high: int) -> None:
+    """Raises InvalidInputError unless every value is from 0 to `high`."""
     # Seen as unsigned, a negative number is huge, so one pass checks both ends.
     if values.size and values.view(f"u{values.itemsize}").max() > high:
         bad = values[(values < 0) | (values > high)][0]
@@ -84,9 +86,11 @@ def zero_padded(values: Ints, count: int) -> Ints:
     return result
 
 
-def ceil_div(a: Any, b: Any) -> Any:
-    return (a + (b - 1)) // b
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    """Division that rounds up, for integers and arrays of them."""
+    return (dividend + (divisor - 1)) // divisor
 
 
 def next_power_of_2(n: int) -> int:
+    """The smallest power of 2 that is at least `n`."""
     return 1 << max(int(n) - 1, 0).bit_length()

@@ -1,1 +1,5 @@
-"""One step: configuration types, rows and page tables, device buffers, and the plan cache."""
+"""One step: the caller's batch, its rows and page tables, its device buffers and plans, and CUDA graphs of it.
+
+`metadata.py` is the public face, and `core.py` holds its state. A batch becomes a loaded `Step` through
+`transaction.py` (`step()`) or `explicit.py` (`prepare()`). The package reaches the cache only through `manager.core`.
+"""

@@ -1,87 +1,188 @@
-"""The state behind an `AttentionMetadata`, and the layers' only way to it."""
+"""The state behind an `AttentionMetadata`, and the layers' only way to it: `metadata.core`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from attnmux.device import is_capturing, resolve_device
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.views import RequestTables
+from attnmux.metadata.batch import Batch
 from attnmux.metadata.plans import PlanCache
+from attnmux.metadata.resources import Resources, Workspace
 from attnmux.metadata.rows import Rows
-from attnmux.metadata.step import Resources, Step, Workspace
-from attnmux.metadata.tables import GivenTables, ManagedTables
-from attnmux.metadata.writes import WriteLog
+from attnmux.metadata.shape import GraphShape
+from attnmux.metadata.step import Step
+from attnmux.metadata.tables import Tables
+from attnmux.metadata.writes import check_reads
+from attnmux.parallel.mapping import Mapping
+from attnmux.parallel.placement import placement_of
+
+if TYPE_CHECKING:
+    from attnmux.metadata.transaction import StepTransaction
 
 
 class MetadataCore:
-    """The loaded step and its plans. It is `metadata.core`, and no part of the public API.
+    """A metadata object's batch, its loaded step and its plans. It is not part of the public API.
 
     Attributes:
+        shape: The shape that steps are padded to, or None for ordinary metadata.
+        placement: Where this rank stores each token, or None if it stores them all.
+        assigned: The fields as the caller has assigned them, which `prepare()` reads.
+        transaction: The `step()` that the metadata is inside, if any.
+        step_batch: The fields of that step. Inside it, the metadata shows these instead of `assigned`.
+        last: The step that was loaded last. It outlives its `with` block.
+        had_given_tables: Whether a step has used the caller's own block tables.
         plans: The plan cache.
         bindings: `plans.bindings`, where each layer keeps what it has looked up for this metadata.
         handle: The tensor that names the metadata in compiled code. `handles.metadata_of` leads back.
         token_checksum: A checksum of the step's token ids for ranks to compare, set by whoever knows them.
-        last: The step that was loaded last. It outlives its `with` block.
     """
 
     def __init__(
-        self, manager: KVCacheManager | None, workspace: torch.Tensor | None, is_graph: bool, handle: torch.Tensor
+        self,
+        manager: KVCacheManager | None,
+        mapping: Mapping,
+        shape: GraphShape | None,
+        workspace_buffer: torch.Tensor | None,
+        handle: torch.Tensor,
     ) -> None:
         self.manager = manager
+        self.mapping = mapping
+        self.shape = shape
+        self.placement = placement_of(mapping)
+        self.assigned = Batch()
+        self.transaction: StepTransaction | None = None
+        self.step_batch = Batch()
+        self.had_given_tables = False
         self.handle = handle
         self.token_checksum = 0
-        self._workspace = workspace
-        self._is_graph = is_graph
+        self._workspace_buffer = workspace_buffer
         self._step: Step | None = None
         self._problem = "call prepare() or enter step() first"
-        owner = manager or workspace
+        owner = manager or workspace_buffer
         self._settle_on(resolve_device(None if owner is None else owner.device))
+        if manager is not None and shape is None:  # A graph must keep the memory that a replay would write to.
+            manager.core.on_shutdown(self._drop_bindings)
+
+    # What the layers call
 
     def current_step(self, device: torch.device) -> Step:
         """The prepared step, with the current stream ordered after it. Call it before reading `plans` or `bindings`.
 
         Raises:
-            InvalidInputError: If no step is prepared, if it is stale, or if it is on another device than `device`.
+            InvalidInputError: No step is prepared, or it is stale, or it is on another device than `device`.
         """
         step = self._step
         if step is None:
-            raise InvalidInputError(f"this metadata is not prepared: {self._problem}")
+            raise self._not_prepared()
         if device != step.device:
-            if self.manager is not None or self._workspace is not None:
+            if self.manager is not None or self._workspace_buffer is not None:
                 raise InvalidInputError(f"q is on {device}, expected {step.device} like the cache and the workspace")
-            self._settle_on(device)  # with no cache, only the first forward tells the device
+            self._settle_on(device)  # With no cache, only the first forward tells the device.
             step = self.load(step.rows, None, step.position_ids)
         if step.tables is not None:
             step.tables.check_fresh()
         step.resources.streams.enter()
         return step
 
+    # The batch
+
+    @property
+    def batch(self) -> Batch:
+        """The fields that the metadata shows."""
+        return self.assigned if self.transaction is None else self.step_batch
+
+    def assign(self, name: str, value: object) -> None:
+        """Changes one field of the batch, which must then be prepared again."""
+        if self.is_stepping():
+            raise InvalidInputError(f"{name} cannot be assigned inside step()")
+        self.invalidate(f"{name} was assigned; call prepare() again")
+        self.assigned = self.assigned._replace(**{name: value})  # type: ignore[arg-type]
+
+    def is_stepping(self) -> bool:
+        """Whether the metadata is inside `step()`. A step whose clean-up was itself interrupted is ended here."""
+        if self.transaction is not None:
+            self.transaction.close_if_abandoned()
+        return self.transaction is not None
+
+    # The step
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether layers may run."""
+        return self._step is not None
+
     def latest_step(self) -> Step:
+        """The step that was loaded last, even if it has ended."""
         if self.last is None:
-            raise InvalidInputError(f"this metadata is not prepared: {self._problem}")
+            raise self._not_prepared()
         return self.last
 
-    def start_log(self) -> None:
-        self.resources.log = WriteLog(self.resources.log.serial + 1)
-
-    def load(self, rows: Rows, tables: ManagedTables | GivenTables | None, position_ids: Any) -> Step:
+    def start_step(self) -> None:
+        """Starts the record of a new step's writes."""
         if is_capturing(self.resources.device):
-            raise InvalidInputError(
-                "cannot prepare during CUDA graph capture: prepare first, and capture forward alone"
-            )
+            raise _cannot_prepare()
+        log = self.resources.log
+        log.start_step()
+        if log.stamps is not None and log.stamps.passes and self.shape is None:
+            self.resources.streams.enter()
+            log.stamps.forget_captures()  # A graph of ordinary metadata is good only until its next step.
+
+    def load(self, rows: Rows, tables: Tables | None, position_ids: object) -> Step:
+        """Uploads a step, plans it for the layers that are in use, and makes it the current one."""
         step = Step(rows, tables, position_ids, self.resources)
         step.follow(self.last)
         self.plans.replan(step)
-        self._step = self.last = step
+        if self.shape is not None:
+            self._check_captured_reads(step)
+        self.last = step
+        self._step = step
         return step
 
+    def reload(self) -> None:
+        """Loads the latest step again, and keeps the record of what its layers have written."""
+        if is_capturing(self.resources.device):
+            raise _cannot_prepare()
+        step = self.latest_step()
+        self.load(step.rows, step.tables, step.position_ids)
+
     def invalidate(self, problem: str) -> None:
-        self._step = None
+        """Makes every forward raise, with this reason, until the next step is loaded."""
         self._problem = problem
+        self._step = None
+
+    def _check_captured_reads(self, step: Step) -> None:
+        """A replay cannot check its own rule. Which graph will run is unknown, so one of the fullest must suit."""
+        stamps = self.resources.log.stamps
+        if stamps is None or not stamps.passes or not isinstance(step.tables, RequestTables):
+            return
+        prefixes = step.tables.reused_prefixes(step.rows.cached)
+        if not prefixes:
+            return
+        *others, oldest = stamps.fullest_passes()
+        for writes in others:
+            try:
+                check_reads(prefixes, writes)
+            except InvalidInputError:
+                continue
+            return
+        check_reads(prefixes, oldest)
 
     def _settle_on(self, device: torch.device) -> None:
-        self.resources = Resources(self.manager, device, Workspace(device, self._workspace))
-        self.plans = PlanCache(device, keeps_all=self._is_graph)
+        self.resources = Resources(self.manager, device, Workspace(device, self._workspace_buffer))
+        self.plans = PlanCache(device, keeps_all=self.shape is not None)
         self.bindings = self.plans.bindings
         self.last: Step | None = None
+
+    def _drop_bindings(self) -> None:
+        """The bindings hold views of the pools, which would keep a cache's memory after its shutdown."""
+        self.bindings.clear()
+
+    def _not_prepared(self) -> InvalidInputError:
+        return InvalidInputError(f"this metadata is not prepared: {self._problem}")
+
+
+def _cannot_prepare() -> InvalidInputError:
+    return InvalidInputError("cannot prepare during CUDA graph capture: prepare first, and capture forward alone")

@@ -47,6 +47,8 @@ class Planned(ABC):
         """Plans the entry. If that fails, the entry is planned for no step."""
         self.step = None
         self._used_by = None
+        if step.overwritten is not None and self.params is not None:
+            step.overwritten.check_hidden(self.params)
         self.update(step)
         self.step = step
         self.count += 1
@@ -85,7 +87,7 @@ class PlanCache:
         """The entry under `key`, which `create` makes if there is none. Call its `ensure` before each use.
 
         Raises:
-            InvalidInputError: If the entry would have to be made during CUDA graph capture.
+            InvalidInputError: The entry would have to be made during CUDA graph capture.
         """
         entry = self._entries.get(key)
         if entry is None:
@@ -93,23 +95,6 @@ class PlanCache:
                 raise _cannot_plan()
             entry = self._entries[key] = create()
         return cast(Entry, entry)
-
-    # The methods of a dict that the layers still use.
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
-
-    def __getitem__(self, key: Hashable) -> Any:
-        return self._entries[key]
-
-    def __setitem__(self, key: Hashable, entry: Planned) -> None:
-        self._entries[key] = entry
-
-    def get(self, key: Hashable) -> Any:
-        return self._entries.get(key)
-
-    def setdefault(self, key: Hashable, entry: Planned) -> Any:
-        return self._entries.setdefault(key, entry)
 
     def entries(self) -> list[Planned]:
         """Every entry, the oldest first."""

@@ -1,81 +1,105 @@
-"""A prepared step: its rows, its page tables, and the few tensors that every layer needs."""
+"""A loaded step: its rows, its page tables, and the few device tensors that every layer needs."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from attnmux.arrays import Ints, as_array, check_range
 from attnmux.configs.layer import AttentionInputType
-from attnmux.device import StreamOrder, Uploader, allocate, upload
+from attnmux.device import upload
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.views import PageTable, RequestTables
 from attnmux.limits import MAX_POSITION
+from attnmux.metadata.overwrites import Overwritten
 from attnmux.metadata.params import PlanParams
+from attnmux.metadata.resources import Resources
 from attnmux.metadata.rows import Rows
-from attnmux.metadata.tables import GivenTables, ManagedTables, PageTable
-from attnmux.metadata.writes import WriteLog
+from attnmux.metadata.tables import GivenTables, Tables
+
+_SKIP = -1  # The slot of a key that this rank doesn't store.
 
 
-class Workspace:
-    """Scratch memory that kernels use only while they run, so all the plans of a cache's stream can share it."""
+class _DeviceLookup(NamedTuple):
+    """The slots that a block table on the device has yet to give."""
 
-    def __init__(self, device: torch.device, given: torch.Tensor | None) -> None:
-        self._device = device
-        self._buffer = allocate(0, torch.uint8, device)
-        if given is not None:
-            if not isinstance(given, torch.Tensor) or given.device != device or not given.is_contiguous():
-                raise InvalidInputError(f"workspace_buffer must be a contiguous tensor on {device}, got {given!r:.80}")
-            self._buffer = given.detach().reshape(-1).view(torch.uint8)[-given.data_ptr() % 16 :]
-
-    def get(self, size: int) -> torch.Tensor:
-        """At least `size` bytes. Plans keep the buffer that they got, so growing moves nothing under a graph."""
-        if len(self._buffer) < size:
-            self._buffer = allocate(max(size, 2 * len(self._buffer)), torch.uint8, self._device)
-        return self._buffer
-
-
-class Resources:
-    """What a metadata object keeps on its device from step to step."""
-
-    def __init__(self, manager: KVCacheManager | None, device: torch.device, workspace: Workspace) -> None:
-        self.manager, self.device, self.workspace = manager, device, workspace
-        self.streams = manager._storage.streams if manager else StreamOrder(device)
-        self.uploader = Uploader(device, torch.int64)
-        self.log = WriteLog(0)
+    group: int
+    entries: torch.Tensor  # Each key's entry in the table.
+    offsets: torch.Tensor  # Each key's place in its page.
+    page_size: int
 
 
 class Step:
-    def __init__(
-        self, rows: Rows, tables: ManagedTables | GivenTables | None, position_ids: Any, resources: Resources
-    ) -> None:
-        self.rows, self.tables, self.resources, self.device = rows, tables, resources, resources.device
-        self.position_ids = ids = _check_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
-        self.kind = rows.cross, tables is not None
+    """One batch, as plans and kernels read it. `AttentionMetadata` builds it; a backend only reads it.
+
+    Args:
+        rows: The rows' lengths, on the host.
+        tables: The rows' page tables, or None for a step without a cache.
+        position_ids: The caller's positions for RoPE, or None.
+        resources: What the steps of one metadata object share, such as `resources.workspace`.
+
+    Attributes:
+        device: The device of the step's tensors.
+        positions: Each query's position.
+        axes: The positions that RoPE uses, as `[1, tokens]`, or `[3, tokens]` for mRoPE.
+        last_token_indices: The index of each row's last query.
+        slots: For each layer group, each new key's slot in the pool, or -1 for a key that isn't stored.
+        kind: Whether it is cross attention, and whether it has a cache. A plan serves one kind.
+        continues: The rows of the previous step, if this one only adds a token to each of the same requests.
+        serial: The step's number on its metadata. A `prepare()` inside `step()` keeps the number.
+        overwritten: The cached tokens that the caller's block tables make the step write over, if any.
+        note_write: `WriteLog.note_write`, which `forward` calls when it has issued a layer's cache write.
+
+    Raises:
+        InvalidInputError: `position_ids` has the wrong shape, type or range.
+    """
+
+    def __init__(self, rows: Rows, tables: Tables | None, position_ids: object, resources: Resources) -> None:
+        self.rows = rows
+        self.tables = tables
+        self.resources = resources
+        self.device = resources.device
+        self.kind = (rows.cross, tables is not None)
+        self.continues: Rows | None = None
         self.serial = resources.log.serial
-        self.note_write = resources.log.note_write  # (layer_idx, rule, first_row, last_row)
-        self.run_with: dict[int, PlanParams] = {}  # by identity, as hashing one is slow
-        self.continues: Rows | None = None  # the rows of the last step, if this one is its steady next
-        resources.streams.enter_to_plan()
+        self.note_write = resources.log.note_write
+        self.run_with: dict[int, PlanParams] = {}
+        self.overwritten: Overwritten | None = tables.overwritten if isinstance(tables, GivenTables) else None
+        self.position_ids: Ints | torch.Tensor | None = None
+        if position_ids is not None:
+            self.position_ids = _read_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
+
+        resources.streams.enter_to_plan()  # This also covers the plans that are made as the step is loaded.
         positions = rows.positions()
-        slots, device_slots = self._slots(positions)
-        last = rows.q_starts[:-1] if rows.single else np.maximum(rows.q_starts[1:] - 1, 0)
-        self.positions, self.last_token_indices, *self.slots = resources.uploader(positions, last, *slots)
-        for group, (index, offset, page_size) in device_slots.items():
-            self.slots[group][: len(index)] = self.page_entries(group)[index] * page_size + offset
-        self.axes = self.positions[None]  # one position per token, or mRoPE's three
-        if ids is not None:
-            given = ids.to(torch.int64) if isinstance(ids, torch.Tensor) else upload(ids, self.device)
-            self.axes = torch.nn.functional.pad(given, (0, rows.num_tokens - given.shape[1]))
-            self.positions.copy_(self.axes[0])
+        slots, lookups = self._find_slots(positions)
+        last_tokens = rows.q_starts[:-1] if rows.single else np.maximum(rows.q_starts[1:] - 1, 0)
+        self.positions, self.last_token_indices, *self.slots = resources.uploader(positions, last_tokens, *slots)
+        for lookup in lookups:
+            pages = self.page_entries(lookup.group)[lookup.entries]
+            self.slots[lookup.group][: len(pages)] = pages * lookup.page_size + lookup.offsets
+        self.axes = self.positions[None]
+        if self.position_ids is not None:
+            self._use_position_ids(self.position_ids)
 
     def follow(self, last: "Step | None") -> None:
-        same_requests = last and isinstance(self.tables, ManagedTables) and self.tables.continues(last.tables)
-        if last and same_requests and self.rows.follows(last.rows):
+        """Sets `continues` if this is the steady decode step that comes after `last`."""
+        if last is None or not isinstance(self.tables, RequestTables):
+            return
+        if self.tables.continues(last.tables) and self.rows.follows(last.rows):
             self.continues = last.rows
 
     def row_range(self, input_type: AttentionInputType) -> tuple[int, int]:
-        """The rows whose tokens a call of this type brings."""
+        """Finds the rows whose tokens a call to `forward` brings.
+
+        Args:
+            input_type: The call's `attention_input_type`.
+
+        Returns:
+            The first row, and the row after the last.
+
+        Raises:
+            InvalidInputError: The step mixes new and continued rows, and has no `num_contexts` to tell them apart.
+        """
         rows = self.rows
         if input_type == AttentionInputType.mixed:
             return 0, rows.count
@@ -83,55 +107,77 @@ class Step:
             if np.count_nonzero(rows.cached) not in (0, rows.count):
                 raise InvalidInputError(f"attention_input_type={input_type} needs num_contexts to tell the rows apart")
             return 0, rows.count
-        return (0, rows.num_contexts) if input_type == "context_only" else (rows.num_contexts, rows.count)
+        if input_type == AttentionInputType.context_only:
+            return 0, rows.num_contexts
+        return rows.num_contexts, rows.count
 
     def page_table(self, group: int) -> PageTable:
-        return self._tables().table(group)
+        """Gives the rows' block tables.
+
+        Args:
+            group: The layer group, `PlanParams.layer_group`.
+
+        Returns:
+            `starts`, such that page `i` of row `r` is entry `starts[r] + i`, and the entries if the host has them.
+
+        Raises:
+            InvalidInputError: The step has no cache.
+        """
+        return self._cache_tables().table(group)
 
     def page_entries(self, group: int) -> torch.Tensor:
-        """On the device, what `page_table(group).starts` point into."""
-        return self._tables().on_device(group)
+        """Gives the entries of the block tables on the device.
 
-    def _tables(self) -> ManagedTables | GivenTables:
+        Args:
+            group: The layer group, `PlanParams.layer_group`.
+
+        Returns:
+            The flat int32 tensor that `page_table(group).starts` point into.
+
+        Raises:
+            InvalidInputError: The step has no cache.
+        """
+        return self._cache_tables().on_device(group)
+
+    def _cache_tables(self) -> Tables:
         if self.tables is None:
             raise InvalidInputError("this step has no cache")
         return self.tables
 
-    def _slots(self, positions: Ints) -> tuple[list[Ints], dict[int, tuple[torch.Tensor, torch.Tensor, int]]]:
-        """Each layer group's slot for each new key, -1 to skip it; and what a device table has yet to look up."""
-        if self.tables is None or self.resources.manager is None:
-            return [], {}
-        manager, num_keys = self.resources.manager, self.rows.kv_starts[-1]
-        owners, local = self.rows.writes(positions)
-        page, offset = np.divmod(local, manager.tokens_per_block)
-        slots, pending = [], {}
-        for group in range(len(manager._ledger.groups)):
+    def _find_slots(self, positions: Ints) -> tuple[list[Ints], list[_DeviceLookup]]:
+        """Each layer group's slot for each new key, and those that must be looked up on the device afterwards."""
+        manager = self.resources.manager
+        if self.tables is None or manager is None:
+            return [], []
+        page_size = manager.tokens_per_block
+        num_keys = self.rows.kv_starts[-1]
+        new_keys = self.rows.writes(positions)
+        page_indices, offsets = np.divmod(new_keys.slots, page_size)
+        slots: list[Ints] = []
+        lookups = []
+        for group in range(len(manager.core.pool_sizes)):
             table = self.tables.table(group)
-            index = table.starts[owners] + page
+            entries = table.starts[new_keys.rows] + page_indices
             if table.host is None:
-                on_device = upload(np.stack([index, offset]), self.device)
-                found, pending[group] = index[:0], (on_device[0], on_device[1], manager.tokens_per_block)
-            else:
-                found = table.host[index] * manager.tokens_per_block + offset
-            slots.append(
-                found if len(found) == num_keys else np.concatenate([found, np.full(num_keys - len(found), -1)])
-            )
-        return slots, pending
+                on_device = upload(np.stack([entries, offsets]), self.device)
+                lookups.append(_DeviceLookup(group, on_device[0], on_device[1], page_size))
+                slots.append(np.full(num_keys, _SKIP))
+                continue
+            found = table.host[entries] * page_size + offsets
+            if len(found) < num_keys:
+                found = np.concatenate([found, np.full(num_keys - len(found), _SKIP)])
+            slots.append(found)
+        return slots, lookups
+
+    def _use_position_ids(self, ids: Ints | torch.Tensor) -> None:
+        on_device = ids.to(torch.int64) if isinstance(ids, torch.Tensor) else upload(ids, self.device)
+        num_padding = self.rows.num_tokens - on_device.shape[1]
+        self.axes = torch.nn.functional.pad(on_device, (0, num_padding))
+        self.positions.copy_(self.axes[0])
 
 
-def check_same_batch(cross: Step, parent: Step) -> None:
-    """A cross step must be for the queries of the self-attention step that carries it."""
-    got, expected = ({"seq_lens": each.rows.q_lens[: each.rows.num_real].tolist()} for each in (cross, parent))
-    if isinstance(cross.tables, ManagedTables) and isinstance(parent.tables, ManagedTables):
-        got["request_ids"], expected["request_ids"] = cross.tables.ids, parent.tables.ids
-    if got != expected:
-        raise InvalidInputError(f"metadata.cross has {got!r:.200}, expected {expected!r:.200} like its parent")
-
-
-def _check_position_ids(given: Any, num_tokens: int, device: torch.device) -> Ints | torch.Tensor | None:
-    """As `[1 or 3, tokens]`. Ids on the device are trusted: any integer is a valid angle."""
-    if given is None:
-        return None
+def _read_position_ids(given: object, num_tokens: int, device: torch.device) -> Ints | torch.Tensor:
+    """Returns them as `[1 or 3, tokens]`. Ids on the device are trusted, since any integer is a valid angle."""
     ids: Ints | torch.Tensor
     if isinstance(given, torch.Tensor) and not given.is_cpu:
         if given.device != device or given.dtype not in (torch.int32, torch.int64):

@@ -1,7 +1,7 @@
-"""Where a step's page tables come from: the manager, or the caller."""
+"""The caller's own block tables, `block_ids_per_seq`. The manager's tables are `kvcache.views.RequestTables`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,142 +9,117 @@ import torch
 from attnmux.arrays import Ints, as_array, as_ints, ceil_div, check_range, indptr
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.ledger import Ledger, RequestId
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.views import PageTable as PageTable
+from attnmux.kvcache.views import RequestTables
+from attnmux.metadata.overwrites import Overwritten, find_overwritten
 from attnmux.metadata.rows import Rows
 
-
-class PageTable(NamedTuple):
-    """Page `i` of row `r` is entry `starts[r] + i`. `host` is None for a table that exists only on the device."""
-
-    starts: Ints
-    host: Ints | None
-    may_share: bool
-
-
-class ManagedTables:
-    """The manager's tables. They are looked up on each use, because a table moves when it grows."""
-
-    def __init__(self, manager: KVCacheManager, ids: list[RequestId], rows: Ints, count: int) -> None:
-        self._storage, self._ledger, self.ids = manager._storage, manager._ledger, ids
-        self._rows = rows if count == len(rows) else np.concatenate([rows, np.zeros(count - len(rows), np.int64)])
-        self._epoch = self._born = self._ledger.epoch
-
-    def table(self, group: int) -> PageTable:
-        tables = self._ledger.groups[group].tables
-        return PageTable(tables.start[self._rows], tables.entries, self._ledger.may_share)
-
-    def on_device(self, group: int) -> torch.Tensor:
-        return self._storage.device_table(group, self._ledger.groups[group].tables)
-
-    def check_fresh(self) -> None:
-        if self._ledger.epoch != self._epoch:
-            self._ledger.check_open()
-            if (stale := self._ledger.changed[self._rows] > self._epoch).any():
-                raise InvalidInputError(
-                    f"request {self.ids[stale.argmax()]!r} was freed or changed after prepare(); prepare again"
-                )
-            self._epoch = self._ledger.epoch
-
-    def continues(self, earlier: object) -> bool:
-        """Whether these are the same requests, which have only grown since."""
-        return isinstance(earlier, ManagedTables) and earlier.ids is self.ids and earlier._born == self._born
-
-    def has_reused_prefix(self) -> bool:
-        return bool(self._ledger.reused[self._rows].any())
-
-    def check_explicit(self, rows: Rows) -> None:
-        """What `step` makes sure of by itself."""
-        ledger, size, real = self._ledger, self._ledger.page_size, self._rows[: rows.num_real]
-        swapped = (ledger.state[real] == Ledger.SWAPPED).nonzero()[0]
-        ledger.check_ready([self.ids[i] for i in swapped], real[swapped])
-        _check_enough(ceil_div(ledger.slots[self._rows], size), rows, size, "extend the request first")
-        owners, slots = rows.writes(rows.positions())
-        if not ledger.has_history(real, rows.cached[: rows.num_real]).all():
-            raise InvalidInputError("num_cached_tokens_per_seq reaches back to pages that the window has released")
-        for group in ledger.groups:
-            pages = group.tables.entries[group.tables.start[self._rows[owners]] + slots // size]
-            if (bad := (pages < 0) | group.pool.is_shared(pages)).any():
-                request_id = self.ids[np.arange(rows.count)[owners][bad.argmax()]]
-                raise InvalidInputError(
-                    f"request {request_id!r} would write to a page that is shared or released; "
-                    "num_cached_tokens_per_seq must count the tokens that it had before `extend`"
-                )
-        if (short := rows.slots > ledger.slots[self._rows]).any():  # a fork would not copy the tokens past its count
-            i = short.argmax()
-            raise InvalidInputError(
-                f"row {i} needs {rows.slots[i]} tokens, but request {self.ids[i]!r} has {ledger.slots[real[i]]}; "
-                "extend the request first"
-            )
+_NAME = "block_ids_per_seq"
 
 
 class GivenTables:
-    """The caller's `block_ids_per_seq`: ragged lists, or a 2-D array on the host or the device."""
+    """A private copy of the entries that a step needs. All layer groups use the one table.
+
+    A table on the host is checked. One on the device is trusted, because reading it back would stall.
+
+    Attributes:
+        overwritten: The cached tokens whose slots the step writes to, if the host can see any.
+    """
 
     def __init__(self, manager: KVCacheManager, given: Any, rows: Rows) -> None:
-        self._ledger, self._device = manager._ledger, manager.device
+        self._cache = manager.core
+        self._device = manager.device
         self._on_device: torch.Tensor | None = None
-        size, count = manager.tokens_per_block, rows.num_real
-        needed = ceil_div(rows.slots[:count], size)
-        sized = isinstance(given, Sequence) or (isinstance(given, np.ndarray | torch.Tensor) and given.ndim)
-        if not sized or not count <= len(given) <= rows.count:
-            got = f"{len(given)} rows" if sized else f"{given!r:.80}"
-            raise InvalidInputError(f"block_ids_per_seq must have {count} rows like seq_lens, got {got}")
+        self.overwritten: Overwritten | None = None
+        _check_num_rows(given, rows)
+        page_size = manager.tokens_per_block
+        pages_needed = ceil_div(rows.slots[: rows.num_real], page_size)
         starts = np.zeros(rows.count, np.int64)
+
         if isinstance(given, torch.Tensor) and not given.is_cpu:
-            if given.ndim != 2 or given.dtype not in (torch.int32, torch.int64) or given.device != self._device:
-                raise InvalidInputError(
-                    f"block_ids_per_seq must be a 2-D int32 tensor on {self._device}, "
-                    f"got {list(given.shape)} {given.dtype} on {given.device}"
-                )
-            _check_enough(np.full(count, given.shape[1]), rows, size, "widen block_ids_per_seq")
-            width = max(int(needed.max(initial=0)), 1)
-            # A copy, since a plan made by the first `forward` reads it later.
-            copy = given[:, :width].to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-            starts[:count], self._on_device = np.arange(count) * width, copy.view(-1)
-            self._table = PageTable(starts, None, False)
+            copy = _copy_device_table(given, pages_needed, rows, page_size, self._device)
+            starts[: rows.num_real] = np.arange(rows.num_real) * copy.shape[1]
+            self._on_device = copy.view(-1)
+            self._table = PageTable(starts, host=None, may_share=False)
             return
-        entries = _join(given, needed, rows, size)
-        check_range(entries, "a page id in block_ids_per_seq", min(g.pool.size for g in self._ledger.groups) - 1)
-        starts[:count] = indptr(needed)[:-1]
-        self._table = PageTable(starts, entries, True)
-        owners, slots = rows.writes(rows.positions())
-        written = np.sort(entries[starts[owners] + slots // size] * size + slots % size)
-        if len(twice := written[1:][written[1:] == written[:-1]]):
-            raise InvalidInputError(f"block_ids_per_seq has two tokens write one slot of page {twice[0] // size}")
+
+        if isinstance(given, Sequence):
+            entries = _join_lists(given, pages_needed, rows, page_size)
+        else:
+            entries = _join_array(given, pages_needed, rows, page_size)
+        check_range(entries, f"a page id in {_NAME}", min(self._cache.pool_sizes) - 1)
+        starts[: rows.num_real] = indptr(pages_needed)[:-1]
+        self._table = PageTable(starts, host=entries, may_share=True)
+        self.overwritten = find_overwritten(rows, starts, entries, page_size, min(self._cache.pool_sizes))
 
     def table(self, group: int) -> PageTable:
+        """The table on the host."""
         return self._table
 
     def on_device(self, group: int) -> torch.Tensor:
+        """The device's copy of the entries that `table(group).starts` point into."""
         if self._on_device is None:
             self._on_device = upload(np.asarray(self._table.host, np.int32), self._device)
         return self._on_device
 
     def check_fresh(self) -> None:
-        self._ledger.check_open()
+        """Raises InvalidInputError if the cache has been shut down."""
+        self._cache.check_open()
 
 
-def _join(given: Any, needed: Ints, rows: Rows, page_size: int) -> Ints:
-    """The pages that each row needs, joined."""
-    name, count = "block_ids_per_seq", len(needed)
-    if not isinstance(given, Sequence):
-        if given.ndim != 2:
-            raise InvalidInputError(f"{name} must be a list of lists or a 2-D array, got shape {list(given.shape)}")
-        _check_enough(np.full(count, given.shape[1]), rows, page_size, f"widen {name}")
-        table = as_array(given[:count, : needed.max(initial=0)], name)
-        return np.asarray(table[np.arange(table.shape[1]) < needed[:, None]])
-    if not all(isinstance(pages, Sequence) or getattr(pages, "ndim", 0) for pages in given):
-        raise InvalidInputError(f"{name} must have a list of pages for each row, got {given!r:.80}")
-    _check_enough(np.array([len(pages) for pages in given[:count]], np.int64), rows, page_size, f"add to {name}")
-    parts = [as_ints(pages[:n], f"a page id in {name}", n) for pages, n in zip(given, needed.tolist(), strict=False)]
-    return np.concatenate([np.zeros(0, np.int64), *parts])
+Tables: TypeAlias = RequestTables | GivenTables
 
 
-def _check_enough(have: Ints, rows: Rows, page_size: int, remedy: str) -> None:
-    if (short := have * page_size < rows.slots[: len(have)]).any():
-        i = short.argmax()
+def _check_num_rows(given: Any, rows: Rows) -> None:
+    """A graph's padding rows may have entries too."""
+    is_array = isinstance(given, np.ndarray | torch.Tensor) and given.ndim > 0
+    if not (is_array or isinstance(given, Sequence)):
+        raise InvalidInputError(f"{_NAME} must have {rows.num_real} rows like seq_lens, got {given!r:.80}")
+    if not rows.num_real <= len(given) <= rows.count:
+        raise InvalidInputError(f"{_NAME} must have {rows.num_real} rows like seq_lens, got {len(given)} rows")
+
+
+def _copy_device_table(
+    given: torch.Tensor, pages_needed: Ints, rows: Rows, page_size: int, device: torch.device
+) -> torch.Tensor:
+    """It takes a copy because a plan that the first `forward` makes reads the table later."""
+    if given.ndim != 2 or given.dtype not in (torch.int32, torch.int64) or given.device != device:
         raise InvalidInputError(
-            f"row {i} has {have[i]} pages, but its {rows.slots[i]} tokens need "
-            f"{ceil_div(rows.slots[i], page_size)} pages of {page_size}: {remedy}"
+            f"{_NAME} must be a 2-D int32 tensor on {device}, got {list(given.shape)} {given.dtype} on {given.device}"
+        )
+    _check_enough(np.full(rows.num_real, given.shape[1]), rows, page_size, f"widen {_NAME}")
+    width = max(int(pages_needed.max(initial=0)), 1)
+    return given[:, :width].to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _join_array(given: Any, pages_needed: Ints, rows: Rows, page_size: int) -> Ints:
+    """The pages that each row of an array or a CPU tensor needs, joined."""
+    if given.ndim != 2:
+        raise InvalidInputError(f"{_NAME} must be a list of lists or a 2-D array, got shape {list(given.shape)}")
+    _check_enough(np.full(rows.num_real, given.shape[1]), rows, page_size, f"widen {_NAME}")
+    table = as_array(given[: rows.num_real, : pages_needed.max(initial=0)], _NAME)
+    is_needed = np.arange(table.shape[1]) < pages_needed[:, None]
+    return np.asarray(table[is_needed])
+
+
+def _join_lists(given: Sequence[Any], pages_needed: Ints, rows: Rows, page_size: int) -> Ints:
+    """The pages that each row of ragged lists needs, joined."""
+    if not all(isinstance(pages, Sequence) or getattr(pages, "ndim", 0) for pages in given):
+        raise InvalidInputError(f"{_NAME} must have a list of pages for each row, got {given!r:.80}")
+    pages_given = np.array([len(pages) for pages in given[: rows.num_real]], np.int64)
+    _check_enough(pages_given, rows, page_size, f"add to {_NAME}")
+    parts: list[Ints] = [np.zeros(0, np.int64)]
+    for pages, count in zip(given, pages_needed.tolist(), strict=False):
+        parts.append(as_ints(pages[:count], f"a page id in {_NAME}", count))
+    return np.concatenate(parts)
+
+
+def _check_enough(pages_given: Ints, rows: Rows, page_size: int, remedy: str) -> None:
+    short = pages_given * page_size < rows.slots[: rows.num_real]
+    if short.any():
+        row = short.argmax()
+        raise InvalidInputError(
+            f"row {row} has {pages_given[row]} pages, but its {rows.slots[row]} tokens need "
+            f"{ceil_div(rows.slots[row], page_size)} pages of {page_size}: {remedy}"
         )

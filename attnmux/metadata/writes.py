@@ -1,16 +1,47 @@
-"""The record of which layers wrote which rows of a step to the cache."""
+"""The record of which layers wrote which rows of a step. The prefix cache publishes a page only on this evidence."""
 
-from typing import Any
+from collections.abc import Iterable
+
+from attnmux.kvcache.provenance import Rule
+from attnmux.kvcache.views import ReusedPrefix
+from attnmux.metadata.stamps import Stamps, Write
 
 
 class WriteLog:
-    """The cache writes of one step. A `prepare()` inside the step keeps adding to the same log."""
+    """The cache writes of a metadata object's current step. A `prepare()` inside the step adds to the same log.
 
-    def __init__(self, serial: int) -> None:
-        self.serial = serial
-        self._writes: dict[tuple[int, int, int, int], Any] = {}
+    Attributes:
+        serial: The number of the current step.
+        stamps: The witness of the writes that a graph has captured. It is None if nothing can be published, and under
+            `DecodeGraphs`, which reports its replays itself.
+    """
 
-    def note_write(self, layer_idx: int, rule: Any, first_row: int, last_row: int) -> None:
+    def __init__(self) -> None:
+        self.serial = 0
+        self.stamps: Stamps | None = None
+        self._writes: dict[tuple[int, int, int, int], Write] = {}
+
+    def start_step(self) -> None:
+        """Forgets the writes so far, and takes the next serial number."""
+        self.serial += 1
+        self._writes = {}
+
+    def note_write(self, layer_idx: int, rule: Rule, first_row: int, last_row: int) -> None:
         """Notes that a layer has issued its cache write for rows `[first_row, last_row)` under this rule."""
+        write = (layer_idx, rule, first_row, last_row)
+        if self.stamps is not None and self.stamps.record_if_capturing(write):
+            return  # A captured write has not happened, and perhaps never will.
         # Every forward comes here, and hashing a rule is slow, so rules are told apart by identity.
-        self._writes[layer_idx, id(rule), first_row, last_row] = rule
+        self._writes[layer_idx, id(rule), first_row, last_row] = write
+
+    def writes(self) -> list[Write]:
+        """The writes that the host has seen in this step."""
+        return list(self._writes.values())
+
+
+def check_reads(prefixes: Iterable[ReusedPrefix], writes: Iterable[Write]) -> None:
+    """Does for a graph's replay what each forward does for itself: checks that it may read the reused prefixes."""
+    for prefix in prefixes:
+        for layer_idx, rule, first_row, last_row in writes:
+            if first_row <= prefix.row < last_row:
+                prefix.check(layer_idx, rule)

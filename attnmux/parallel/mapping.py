@@ -1,22 +1,30 @@
-"""Where this process stands among the ranks, and which part of a Star context is its own."""
+"""Where this process stands among the ranks, and how they split a context."""
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from attnmux.configs.base import Config
+from attnmux.configs.base import Config, PositiveSize, Size
 from attnmux.errors import InvalidInputError
 
 
 class StarConfig(Config):
-    block_size: PositiveInt
-    cp_anchor_size: NonNegativeInt
+    """The sizes of Star attention. A `Mapping` builds it from the dict that is given as `cp_config`.
+
+    Args:
+        block_size: The tokens in a block of the context.
+        cp_anchor_size: The leading tokens that every block also sees. It is at most a block, which is the default.
+        cp_type: The kind of context parallelism.
+    """
+
+    block_size: PositiveSize
+    cp_anchor_size: Size
     cp_type: Literal["star_attention"] = "star_attention"
 
     @model_validator(mode="before")
     @classmethod
     def _anchor_defaults_to_a_block(cls, fields: Any) -> Any:
-        if fields.get("cp_anchor_size") is None and "block_size" in fields:
+        if isinstance(fields, dict) and fields.get("cp_anchor_size") is None and "block_size" in fields:
             return {**fields, "cp_anchor_size": fields["block_size"]}
         return fields
 
@@ -32,12 +40,24 @@ class StarConfig(Config):
 
 
 class Mapping(Config):
-    """`cp_group` is the `torch.distributed` group of the `cp_size` ranks that share a context; None is the world."""
+    """This process's place among the ranks. The default is a single rank with dense attention.
 
-    world_size: PositiveInt = 1
-    rank: NonNegativeInt = 0
-    tp_size: PositiveInt = 1
-    cp_size: PositiveInt = 1
+    Args:
+        world_size: The number of ranks, which is `tp_size * cp_size`.
+        rank: This process's rank. Neighbouring ranks form a tensor-parallel group.
+        tp_size: The number of ranks that divide the heads among them.
+        cp_size: The number of ranks that divide a context among them.
+        cp_config: Star attention's sizes: `{"cp_type": "star_attention", "block_size": ..., "cp_anchor_size": ...}`.
+        cp_group: The `torch.distributed` group of the `cp_size` ranks that share a context. None means the world.
+
+    Raises:
+        InvalidInputError: A size is out of range, or the sizes don't agree.
+    """
+
+    world_size: PositiveSize = 1
+    rank: Size = 0
+    tp_size: PositiveSize = 1
+    cp_size: PositiveSize = 1
     cp_config: StarConfig | None = None
     cp_group: Any = Field(default=None, repr=False)
 
@@ -60,14 +80,17 @@ class Mapping(Config):
 
     @property
     def cp_rank(self) -> int:
+        """This process's index among the ranks that share its context."""
         return self.rank // self.tp_size
 
     @property
     def tp_rank(self) -> int:
+        """This process's index among the ranks that divide the heads."""
         return self.rank % self.tp_size
 
 
 def star_config(mapping: Mapping | None) -> StarConfig:
+    """The mapping's Star sizes. Raises InvalidInputError if it has none."""
     if not isinstance(mapping, Mapping) or mapping.cp_config is None:
         raise InvalidInputError(
             'Star attention needs mapping=Mapping(cp_config={"cp_type": "star_attention", "block_size": ...}), '

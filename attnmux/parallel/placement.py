@@ -115,7 +115,7 @@ class Placement(Protocol):
             page_size: The tokens in a page.
 
         Raises:
-            InvalidInputError: If a row does not continue where its request stands.
+            InvalidInputError: A row does not continue where its request stands.
         """
         ...
 
@@ -188,7 +188,7 @@ def star_partition(context_len: int, mapping: Mapping) -> torch.Tensor:
         The tokens' original positions, as an int64 tensor on the CPU. The anchor's copy comes first.
 
     Raises:
-        InvalidInputError: If the length is out of range, or the mapping has no `cp_config`.
+        InvalidInputError: The length is out of range, or the mapping has no `cp_config`.
     """
     share = Share.of(np.array([as_int(context_len, "context_len")]), mapping)
     anchor = torch.arange(int(share.anchor[0]), device="cpu")

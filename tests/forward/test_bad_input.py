@@ -94,6 +94,10 @@ class Scene(Bench):
     def graph(self, size=2):
         return self.metadata.create_cuda_graph_metadata(size)
 
+    def graphs(self, **changes):
+        fields = {"metadata": self.metadata, "run": lambda _, x: x, "inputs": [self.q], "batch_sizes": [2]}
+        return attnmux.DecodeGraphs(**fields | changes)
+
     def other_layer(self, **changes):
         fields = {"layer_idx": 0, "num_heads": self.heads, "head_dim": self.size, "num_kv_heads": self.kv_heads}
         return attnmux.create_attention(self.backend, **fields | changes)
@@ -169,6 +173,21 @@ MISTAKES = {
     "too many tokens for a graph": ("seq_lens of 1", lambda s: s.enter(metadata=s.graph())),
     "context in a graph": ("context rows", lambda s: s.enter([0], [1], s.graph(), num_contexts=1)),
     "graph past its metadata": ("max_batch_size", lambda s: s.graph(257)),
+    "graphs without metadata": ("needs metadata", lambda s: s.graphs(metadata=s.cache)),
+    "graphs without a model": ("run must be a function", lambda s: s.graphs(run=None)),
+    "negative drafts": ("max_draft_tokens.*-1", lambda s: s.graphs(max_draft_tokens=-1, batch_sizes=None)),
+    "fractional drafts": ("max_draft_tokens.*1.5", lambda s: s.graphs(max_draft_tokens=1.5)),
+    "huge drafts": ("max_draft_tokens", lambda s: s.graphs(max_draft_tokens=2**70)),
+    "one batch size": ("batch_sizes", lambda s: s.graphs(batch_sizes=2)),
+    "no batch sizes": ("batch_sizes", lambda s: s.graphs(batch_sizes=[])),
+    "one example": ("inputs must be a list", lambda s: s.graphs(inputs=s.q)),
+    "list as an example": (r"inputs\[0\] must be a tensor", lambda s: s.graphs(inputs=[[1]])),
+    "list as a graph's input": (r"inputs\[0\] must be a tensor", lambda s: s.graphs().step([1], [1.0])),
+    "graph step without ids": ("request_ids", lambda s: s.graphs().step(None, s.q[:1])),
+    "graph step of one id": ("request_ids", lambda s: s.graphs().step(1, s.q[:1])),
+    "dict as a graph's params": ("kv_cache_params", lambda s: s.graphs().step([1], s.q[:1], kv_cache_params={})),
+    "model that returns nothing": ("run must return", lambda s: s.graphs(run=lambda *_: None).step([1], s.q[:1])),
+    "ids as a count of rows": ("num_rows", lambda s: s.graphs().fits(IDS)),
 }
 
 # These copy no shared page first, so not even a free page may change.
@@ -231,6 +250,11 @@ EARLY_MISTAKES = {
     "misspelt option": ("enable_reuse", lambda s: make_cache(enable_reuse=True)),
     "no buffers": ("k_buffers", lambda s: KVCacheManager.from_buffers(None, None)),
     "flat buffers": (r"k_buffers\[0\]", lambda s: KVCacheManager.from_buffers([s.k], [s.v])),
+    "huge Star block": ("block_size", lambda s: attnmux.Mapping(cp_config={"block_size": 2**70})),
+    "huge anchor": ("cp_anchor_size", lambda s: attnmux.Mapping(cp_config={"block_size": 4, "cp_anchor_size": 2**70})),
+    "huge world": ("world_size", lambda s: attnmux.Mapping(world_size=2**70, tp_size=2**70)),
+    "number as a cp_config": ("cp_config", lambda s: attnmux.Mapping(cp_config=4)),
+    "cache as cross metadata": ("cross must be", lambda s: setattr(s.metadata, "cross", s.cache)),
     "heads that don't divide": ("num_kv_heads", lambda s: s.other_layer(num_kv_heads=3)),
 }
 
