@@ -1,9 +1,7 @@
 """Device buffers: filling them without waiting for the device, and keeping their streams in order."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,34 +10,60 @@ from numpy.typing import NDArray
 from attnmux.errors import InvalidInputError
 from attnmux.private_torch import current_raw_stream
 
-_KEPT_ELEMENTS = 2**21
+_MAX_KEPT_ELEMENTS = 2**21
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
-    """CUDA if there is one, whatever torch's default; always with an index, so that devices compare equal."""
+    """Turns a caller's `device` argument into a device that compares equal to those of its tensors.
+
+    Args:
+        device: A device or its name. None means CUDA if there is a GPU, whatever torch's default is.
+
+    Returns:
+        The CPU, or a CUDA device with an index.
+
+    Raises:
+        InvalidInputError: It is neither the CPU nor a CUDA device of this machine.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        result = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+        result = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InvalidInputError(f"device={device!r}: {error}") from None
     if result.type == "cpu":
         return torch.device("cpu")
     if result.type != "cuda" or (result.index or 0) >= torch.cuda.device_count():
         raise InvalidInputError(f"device must be the CPU or a CUDA device of this machine, got {device!r}")
-    return torch.device("cuda", torch.cuda.current_device()) if result.index is None else result
+    if result.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return result
 
 
 def allocate(shape: int | Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeros that outlive a step. One made in inference mode could never be written outside it."""
+    """Returns zeros that can outlive a step. A tensor made in inference mode could never be written outside it."""
     with torch.inference_mode(False):
         return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
+    """Sends an array to a device without waiting for it.
+
+    Args:
+        array: Any NumPy array of a dtype that torch has.
+        device: Where it goes.
+
+    Returns:
+        A tensor of the same shape and dtype. On the CPU it may share the array's memory.
+    """
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def is_capturing(device: torch.device) -> bool:
+    """Returns whether work for this device is going into a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -53,46 +77,65 @@ class Uploader:
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.int32) -> None:
         self._device = device
         self._dtype = dtype
+        self._pinned = device.type == "cuda"
         self._sizes: list[int] | None = None
 
-    def __call__(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
+    def __call__(self, *arrays: NDArray[np.generic]) -> list[torch.Tensor]:
+        """Returns a device tensor for each of the flat arrays. The next call may overwrite them."""
         sizes = [len(array) for array in arrays]
         if sizes != self._sizes:
             self._lay_out(sizes)
-        pinned = self._device.type == "cuda"
-        staging = torch.empty(self._starts[-1], dtype=self._dtype, device="cpu", pin_memory=pinned)
+        staging = torch.empty(self._total, dtype=self._dtype, device="cpu", pin_memory=self._pinned)
         host = staging.numpy()
-        for start, size, array in zip(self._starts, sizes, arrays, strict=False):
-            host[start : start + size] = array
+        for place, array in zip(self._places, arrays, strict=False):
+            host[place] = array
         self._buffer.copy_(staging, non_blocking=True)
         return self._views
 
     def _lay_out(self, sizes: list[int]) -> None:
         self._sizes = None  # until the allocation has succeeded
-        self._starts = [0, *accumulate((size + 3) & ~3 for size in sizes)]  # kernels want 16-byte alignment
+        self._places = []
+        self._total = 0
+        for size in sizes:
+            self._places.append(slice(self._total, self._total + size))
+            self._total += (size + 3) // 4 * 4  # Kernels want each array aligned to 16 bytes.
         with torch.inference_mode(False):
-            self._buffer = torch.empty(self._starts[-1], dtype=self._dtype, device=self._device)
-            self._views = [self._buffer[start : start + size] for start, size in zip(self._starts, sizes, strict=False)]
+            self._buffer = torch.empty(self._total, dtype=self._dtype, device=self._device)
+            self._views = [self._buffer[place] for place in self._places]
         self._sizes = sizes
 
 
 class Scratch:
-    """A tensor that each layer of a step fills and uses up. Allocating takes microseconds, so a small one is kept."""
+    """A tensor that each layer of a step fills and uses up.
+
+    Args:
+        dtype: Its dtype.
+        device: Its device.
+        keep: Whether to keep a small one from layer to layer, since allocating takes microseconds.
+    """
 
     def __init__(self, dtype: torch.dtype, device: torch.device, keep: bool) -> None:
-        self._dtype, self._device, self._keep = dtype, device, keep
+        self._dtype = dtype
+        self._device = device
+        self._keep = keep
         self._shape: tuple[int, ...] = ()
         self._kept: torch.Tensor | None = None
 
     def resize(self, *shape: int) -> None:
-        if shape != self._shape:
-            self._shape, self._kept = shape, None
-            if self._keep and prod(shape) <= _KEPT_ELEMENTS:
-                with torch.inference_mode(False):
-                    self._kept = self.get()
+        """Sets the shape of what `get` returns."""
+        if shape == self._shape:
+            return
+        self._kept = None
+        self._shape = shape
+        if self._keep and prod(shape) <= _MAX_KEPT_ELEMENTS:
+            with torch.inference_mode(False):
+                self._kept = self.get()
 
     def get(self) -> torch.Tensor:
-        return torch.empty(*self._shape, dtype=self._dtype, device=self._device) if self._kept is None else self._kept
+        """Returns the tensor, which may hold anything."""
+        if self._kept is not None:
+            return self._kept
+        return torch.empty(*self._shape, dtype=self._dtype, device=self._device)
 
 
 class StreamOrder:
@@ -100,28 +143,35 @@ class StreamOrder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._handle = None if self._stream is None else self._stream.cuda_stream
-        self._planners: dict[int | None, torch.cuda.Stream] = {}
+        self._stream: torch.cuda.Stream | None = None  # the one that came here last; None on a CPU
+        self._handle = 0  # its `cudaStream_t`
+        self._planners: dict[int, torch.cuda.Stream] = {}  # every stream that has planned, by its handle
+        if device.type == "cuda":
+            self._stream = torch.cuda.current_stream(device)
+            self._handle = self._stream.cuda_stream
 
     def enter(self) -> None:
         """Makes the current stream wait for the one that came here before it."""
-        # The public way to ask for the current stream costs several microseconds, in every layer.
         if self._stream is None or current_raw_stream(self._device.index) == self._handle:
             return
-        if not torch.cuda.is_current_stream_capturing():
-            current = torch.cuda.current_stream(self._device)
-            current.wait_stream(self._stream)
-            self._stream, self._handle = current, current.cuda_stream
+        if torch.cuda.is_current_stream_capturing():
+            return
+        current = torch.cuda.current_stream(self._device)
+        current.wait_stream(self._stream)
+        handle = current.cuda_stream
+        self._stream = current
+        self._handle = handle
 
     def enter_to_plan(self) -> None:
-        """Planning drops buffers, and torch hands each straight back to the stream that allocated it.
+        """Enters, and makes every other stream that has planned wait for this one.
 
-        So every other stream that has planned must wait for the work that may still use them.
+        Planning drops buffers, and torch hands each straight back to the stream that allocated it. That stream must
+        not reuse one while the work here may still read it.
         """
         self.enter()
-        if self._stream is not None:
-            self._planners[self._handle] = self._stream
-            for handle, planner in self._planners.items():
-                if handle != self._handle:
-                    planner.wait_stream(self._stream)
+        if self._stream is None:
+            return
+        self._planners[self._handle] = self._stream
+        for handle, planner in self._planners.items():
+            if handle != self._handle:
+                planner.wait_stream(self._stream)

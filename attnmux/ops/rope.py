@@ -1,4 +1,4 @@
-"""Rotary embeddings: the angles of a step, and the rotation."""
+"""Rotary position embeddings (RoPE): the frequencies, the angles of a step's tokens, and the rotation."""
 
 import math
 from typing import NamedTuple
@@ -7,92 +7,146 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from attnmux.arrays import Ints
 from attnmux.configs.rope import RopeParams
 from attnmux.device import allocate, upload
 from attnmux.errors import InvalidInputError
 from attnmux.metadata.plans import Planned
+from attnmux.metadata.rows import Rows
 from attnmux.metadata.step import Step
 
 
 class Rotation(NamedTuple):
-    table: torch.Tensor  # float32 [tokens, dim]: the cosines, then the sines
+    """How to rotate the heads of some tokens.
+
+    Attributes:
+        table: A float32 `[tokens, dim]` tensor of each token's cosines, and then its sines.
+        neox: Whether value `i` pairs with `i + dim / 2`, as in GPT-NeoX, and not with its neighbour, as in GPT-J.
+        at_end: Whether the last `dim` values of a head are rotated, and not the first.
+    """
+
+    table: torch.Tensor
     neox: bool
-    at_end: bool  # rotates the last values of a head, not the first
+    at_end: bool
 
 
 class RotaryTable(Planned):
     """The cosines and sines of one step's tokens, for all the layers with these parameters.
 
     Computing them per step, not per position, bounds memory at any length and lets the angles be float64.
+
+    Args:
+        rope: The embedding.
+        max_position: A limit that greater positions are lowered to, or None.
+        device: Where the table is.
+
+    Attributes:
+        table: See `Rotation.table`.
     """
 
     def __init__(self, rope: RopeParams, max_position: int | None, device: torch.device) -> None:
         super().__init__()
-        self._rope, self._max_position, self._gain = rope, max_position, gain(rope)
+        self._rope = rope
+        self._max_position = max_position
+        self._gain = gain(rope)
         self._frequencies = upload(frequencies(rope), device)
         if rope.scale_type == "longrope":
-            self._long = upload(frequencies(rope, long=True), device)
+            self._long_frequencies = upload(frequencies(rope, long=True), device)
         if rope.scale_type == "dynamic":
-            self._exponents = upload(-np.arange(0, rope.dim, 2) / max(rope.dim - 2, 1), device)
+            self._stretch_exponents = upload(-np.arange(0, rope.dim, 2) / max(rope.dim - 2, 1), device)
         if rope.mrope_section:
-            self._axis = upload(np.repeat(np.arange(3), rope.mrope_section), device)
+            self._axis_of_frequency = upload(np.repeat(np.arange(3), rope.mrope_section), device)
         self.table = allocate((0, rope.dim), torch.float32, device)
 
     def update(self, step: Step) -> None:
-        rope, positions = self._rope, step.axes
+        """Computes the table for a step's positions.
+
+        Raises:
+            InvalidInputError: The step has three axes of positions, and the embedding only one.
+        """
+        positions = step.axes
         if len(positions) == 3:
-            if not rope.mrope_section:
+            if not self._rope.mrope_section:
                 raise InvalidInputError("position_ids has three rows, but this layer's RoPE has no mrope_section")
-            positions = positions[self._axis]
+            positions = positions[self._axis_of_frequency]
         if self._max_position is not None:
             positions = positions.clamp(max=self._max_position)
         angles = positions.T * self._step_frequencies(step)
-        if len(self.table) != len(angles):  # so a graph's table never moves
-            self.table = allocate((len(angles), rope.dim), torch.float32, step.device)
+
         values = torch.cat([angles.cos(), angles.sin()], 1)
-        self.table.copy_(values if self._gain == 1 else values * self._gain)
+        if self._gain != 1:
+            values *= self._gain
+        if len(self.table) != len(values):  # A graph's table thus never moves.
+            self.table = allocate(values.shape, torch.float32, step.device)
+        self.table.copy_(values)
 
     def _step_frequencies(self, step: Step) -> torch.Tensor:
-        rope, rows = self._rope, step.rows
-        if rope.scale_type not in ("dynamic", "longrope"):
+        """Returns `[dim / 2]` frequencies, or `[tokens, dim / 2]` if they follow the length of each token's request."""
+        rope = self._rope
+        if not rope.follows_length:
             return self._frequencies
-        whole = rows.shard.context_lens if rows.shard else rows.prompt_lens
-        lengths = rows.totals if whole is None else np.maximum(rows.totals, whole)
-        lengths = lengths.repeat(rows.q_lens)[:, None]
+        lengths = _request_lengths(step.rows).repeat(step.rows.q_lens)[:, None]
         if rope.scale_type == "longrope":
             is_long = upload(lengths > (rope.original_max_positions or 0), step.device)
-            return torch.where(is_long, self._long, self._frequencies)
-        stretch = rope.scale * np.maximum(lengths / (rope.max_positions or 1), 1) - rope.scale + 1
-        return self._frequencies * upload(stretch, step.device).pow(self._exponents)
+            return torch.where(is_long, self._long_frequencies, self._frequencies)
+        excess = np.maximum(lengths / (rope.max_positions or 1), 1)
+        stretch = rope.scale * excess - rope.scale + 1
+        return self._frequencies * upload(stretch, step.device).pow(self._stretch_exponents)
+
+
+def _request_lengths(rows: Rows) -> Ints:
+    """Returns each row's length. A prompt counts in full where its length is known, so that its chunks agree."""
+    prompt_lens = rows.shard.context_lens if rows.shard else rows.prompt_lens
+    if prompt_lens is None:
+        return rows.totals
+    return np.maximum(rows.totals, prompt_lens)
 
 
 def frequencies(rope: RopeParams, *, long: bool = False) -> NDArray[np.float64]:
+    """Returns the radians per position of each pair of values. `long` takes LongRoPE's factors for long requests."""
     plain: NDArray[np.float64] = rope.theta ** (-np.arange(0, rope.dim, 2) / rope.dim)
-    original = rope.original_max_positions or 1
     match rope.scale_type:
         case "linear":
             return plain / rope.scale
         case "longrope":
-            return plain / np.array(rope.long_factor if long else rope.short_factor, np.float64)
+            factors = rope.long_factor if long else rope.short_factor
+            return plain / np.array(factors, np.float64)
         case "llama3":
-            turns = original * plain / (2 * math.pi)
-            stretched = 1 - (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+            return _scale_in_part(plain, _llama3_ramp(rope, plain), rope.scale)
         case "yarn":
-            low, high = (
-                rope.dim * math.log(original / (2 * math.pi * beta)) / (2 * math.log(rope.theta))
-                for beta in (rope.beta_fast, rope.beta_slow)
-            )
-            if rope.truncate:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, rope.dim - 1)
-            stretched = (np.arange(rope.dim // 2) - low) / (high - low or 1e-3)
+            return _scale_in_part(plain, _yarn_ramp(rope), rope.scale)
         case _:
             return plain
-    return plain * (1 + np.clip(stretched, 0, 1) * (1 / rope.scale - 1))
+
+
+def _scale_in_part(plain: NDArray[np.float64], ramp: NDArray[np.float64], scale: float) -> NDArray[np.float64]:
+    """Keeps the frequencies whose ramp is up to 0, divides those from 1 on by `scale`, and blends those between."""
+    return plain * (1 + np.clip(ramp, 0, 1) * (1 / scale - 1))
+
+
+def _llama3_ramp(rope: RopeParams, plain: NDArray[np.float64]) -> NDArray[np.float64]:
+    turns = (rope.original_max_positions or 1) * plain / (2 * math.pi)
+    return 1 - (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+
+
+def _yarn_ramp(rope: RopeParams) -> NDArray[np.float64]:
+    def pair_that_turns(turns: float) -> float:
+        """Returns the index of the pair that turns so often within the original context."""
+        positions_per_radian = (rope.original_max_positions or 1) / (2 * math.pi * turns)
+        return rope.dim * math.log(positions_per_radian) / (2 * math.log(rope.theta))
+
+    low = pair_that_turns(rope.beta_fast)
+    high = pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, rope.dim - 1)
+    return (np.arange(rope.dim // 2, dtype=np.float64) - low) / (high - low or 1e-3)
 
 
 def gain(rope: RopeParams) -> float:
-    """The factor on the cosines and sines."""
+    """Returns the factor on the cosines and sines."""
     if rope.attention_factor is not None:
         return rope.attention_factor
     if rope.scale_type == "yarn":
@@ -100,15 +154,23 @@ def gain(rope: RopeParams) -> float:
         return (slope * rope.mscale + 1) / (slope * rope.mscale_all_dim + 1)
     if rope.scale_type == "longrope" and rope.max_positions and rope.original_max_positions:
         ratio = rope.max_positions / rope.original_max_positions
-        return math.sqrt(1 + math.log(ratio) / math.log(rope.original_max_positions)) if ratio > 1 else 1.0
+        if ratio > 1:
+            return math.sqrt(1 + math.log(ratio) / math.log(rope.original_max_positions))
     return 1.0
 
 
 def rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    """A float32 copy of `[tokens, heads, size]`, rotated."""
-    x, dim = x.to(torch.float32, copy=True), rotation.table.shape[1]
-    part = x[..., -dim:] if rotation.at_end else x[..., :dim]
-    first, second = part.chunk(2, -1) if rotation.neox else (part[..., 0::2], part[..., 1::2])
+    """Returns a rotated float32 copy of a `[tokens, heads, size]` tensor."""
+    result = x.to(torch.float32, copy=True)
+    dim = rotation.table.shape[1]
+    rotated = result[..., -dim:] if rotation.at_end else result[..., :dim]
+    if rotation.neox:
+        real, imaginary = rotated.chunk(2, -1)
+    else:
+        real = rotated[..., 0::2]
+        imaginary = rotated[..., 1::2]
     cos, sin = rotation.table[:, None].chunk(2, -1)
-    first[...], second[...] = first * cos - second * sin, second * cos + first * sin
-    return x
+    new_real = real * cos - imaginary * sin
+    imaginary[...] = imaginary * cos + real * sin
+    real[...] = new_real
+    return result
