@@ -8,38 +8,66 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 import torch
 
-from attnmux import BackendUnavailableError, FlashInferAttention, InvalidInputError, PlanParams
+from attnmux.backends.flashinfer import FlashInferAttention, may_be_hopper
 from attnmux.cli.terminal import Progress, table
 from attnmux.configs.model import AttentionShapes, attention_shapes
-from attnmux.ops.dispatch import gpu_capability
+from attnmux.errors import BackendUnavailableError, InvalidInputError
+from attnmux.metadata.params import PlanParams
+from attnmux.ops.dispatch import NO_GPU, gpu_capability
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 class Variant(NamedTuple):
-    """The arguments of `jit_spec`."""
+    """One module that FlashInfer compiles."""
 
-    kernel: str
+    kernel: str  # "fa2" for its FlashAttention-2 kernel, or "fa3" for FlashAttention-3
     params: PlanParams
     window: bool
 
     def describe(self) -> str:
+        """Returns what sets this module apart from others of its kernel."""
         params = self.params
-        size = f"MLA {params.latent}" if params.latent else f"head size {params.head_dim}"
-        options = {
-            "FP8 cache": params.quantized,
-            "window": self.window,
-            "soft cap": params.soft_cap,
-            "ALiBi": params.bias,
-        }
-        return ", ".join([size, str(params.dtype).removeprefix("torch."), *filter(options.get, options)])
+        words = [f"MLA {params.latent}" if params.latent else f"head size {params.head_dim}"]
+        words.append(str(params.dtype).removeprefix("torch."))
+        if params.quantized:
+            words.append("FP8 cache")
+        if self.window:
+            words.append("window")
+        if params.soft_cap:
+            words.append("soft cap")
+        if params.bias:
+            words.append("ALiBi")
+        return ", ".join(words)
+
+
+class _Spec(Protocol):
+    """FlashInfer's description of a module."""
+
+    name: str
+    is_compiled: bool
+
+    def build(self, need_lock: bool) -> None: ...
+
+
+class _Entry(TypedDict):
+    """What the report says about one variant."""
+
+    kernel: str
+    variant: str
+    module: str | None
+    status: Literal["unknown", "cached", "missing", "compiled", "failed"]
+    seconds: NotRequired[int]
+    error: NotRequired[str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's arguments to its parser."""
     parser.add_argument("model", metavar="MODEL", help="a config.json, its folder, or a name on the Hugging Face Hub")
     parser.add_argument("--dtype", choices=list(_DTYPES), help="default: the model's if it has 16 bits, else bfloat16")
     parser.add_argument("--fp8-cache", action="store_true", help="for an FP8 KV cache")
@@ -48,48 +76,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Compiles the modules that are missing, unless it is a dry run.
+
+    Args:
+        args: The parsed arguments.
+
+    Returns:
+        The report that `--json` prints.
+
+    Raises:
+        InvalidInputError: An argument is wrong, or the model's configuration cannot be read.
+        BackendUnavailableError: FLASHINFER cannot run here, and it is no dry run.
+    """
     if args.jobs < 1:
         raise InvalidInputError(f"--jobs must be at least 1, got {args.jobs}")
-    if not args.dry_run and (missing := FlashInferAttention.missing()):
+    missing = [] if args.dry_run else FlashInferAttention.missing()
+    if missing:
         raise BackendUnavailableError(f"FLASHINFER cannot run here: {'; '.join(missing)}. --dry-run lists the kernels")
+
     shapes = attention_shapes(_find_config(args.model))
-    own = shapes.dtype if shapes.dtype in (torch.float16, torch.bfloat16) else None
-    layers = _layers(shapes, _DTYPES.get(args.dtype) or own or torch.bfloat16, args.fp8_cache)
-    refusals = {params: FlashInferAttention.unsupported(params) for params in layers}
-    hopper = gpu_capability()[0] in (0, 9)
-    variants = dict.fromkeys(each for params in layers if not refusals[params] for each in _variants(params, hopper))
-    kernels, pending = [], []
-    for variant in variants:
+    variants: list[Variant] = []
+    refusals: list[str] = []
+    for layer in _layers(shapes, _dtype(args.dtype, shapes), args.fp8_cache):
+        reasons = FlashInferAttention.unsupported(layer)
+        refusals += reasons
+        if not reasons:
+            variants += _variants(layer, hopper=may_be_hopper(gpu_capability()))
+
+    entries = []
+    to_build = []
+    for variant in dict.fromkeys(variants):
         spec = _spec(variant)
-        status = "unknown" if spec is None else "cached" if spec.is_compiled else "missing"
-        name = None if spec is None else spec.name
-        kernels.append({"kernel": variant.kernel, "variant": variant.describe(), "module": name, "status": status})
-        if status == "missing" and not args.dry_run:
-            pending.append((spec, kernels[-1]))
-    _compile(pending, args.jobs)
+        entry = _entry(variant, spec)
+        entries.append(entry)
+        if spec is not None and entry["status"] == "missing" and not args.dry_run:
+            to_build.append((spec, entry))
+    _build_all(to_build, args.jobs)
     return {
-        "ok": all(kernel["status"] != "failed" for kernel in kernels),
+        "ok": all(entry["status"] != "failed" for entry in entries),
         "model": args.model,
-        "kernels": kernels,
-        "refused": list(dict.fromkeys(reason for reasons in refusals.values() for reason in reasons)),
+        "kernels": entries,
+        "refused": list(dict.fromkeys(refusals)),
     }
 
 
 def render(report: dict[str, Any]) -> str:
-    kernels = report["kernels"]
-    rows = [
-        (each["kernel"], each["variant"], each["status"] + (f" in {each['seconds']} s" if "seconds" in each else ""))
-        for each in kernels
-    ]
-    lines = [table([("kernel", "variant", "status"), *rows]) if rows else "There is nothing to compile."]
-    lines += [f"\n{each['module']}\n{textwrap.indent(each['error'], '  ')}" for each in kernels if "error" in each]
+    """Returns the report of `run` as text."""
+    entries: list[_Entry] = report["kernels"]
+    cells = [("kernel", "variant", "status")]
+    for entry in entries:
+        status: str = entry["status"]
+        if "seconds" in entry:
+            status += f" in {entry['seconds']} s"
+        cells.append((entry["kernel"], entry["variant"], status))
+
+    lines = [table(cells) if entries else "There is nothing to compile."]
+    for entry in entries:
+        if "error" in entry:
+            lines.append(f"\n{entry['module']}\n{textwrap.indent(entry['error'], '  ')}")
     if report["refused"]:
         lines.append(f"AUTO gives another backend the layers that FLASHINFER refuses: {'; '.join(report['refused'])}.")
     return "\n".join(lines)
 
 
 def _find_config(model: str) -> str:
-    if os.path.exists(model) or model.endswith(".json") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+    """Returns a path as it is, and downloads the config.json of a name on the hub."""
+    if os.path.exists(model) or model.endswith(".json") or not _HUB_NAME.fullmatch(model):
         return model
     if importlib.util.find_spec("huggingface_hub") is None:
         raise InvalidInputError(f"{model} is no file or folder, and a hub name needs `pip install huggingface_hub`")
@@ -97,11 +149,20 @@ def _find_config(model: str) -> str:
 
     try:
         return hf_hub_download(model, "config.json")
-    except Exception as error:  # its errors share no base
+    except Exception as error:  # Its errors have no common base class.
         raise InvalidInputError(f"{model} is no file or folder, and the hub gave no config.json: {error}") from None
 
 
-def _layers(shapes: AttentionShapes, dtype: torch.dtype, fp8: bool) -> list[PlanParams]:
+def _dtype(asked: str | None, shapes: AttentionShapes) -> torch.dtype:
+    if asked is not None:
+        return _DTYPES[asked]
+    if shapes.dtype == torch.float16:
+        return torch.float16
+    return torch.bfloat16
+
+
+def _layers(shapes: AttentionShapes, dtype: torch.dtype, fp8_cache: bool) -> list[PlanParams]:
+    """Returns the model's kinds of layer: one for each window, and with MLA for each phase."""
     layer = PlanParams(
         backend=FlashInferAttention,
         num_heads=shapes.num_heads,
@@ -110,61 +171,75 @@ def _layers(shapes: AttentionShapes, dtype: torch.dtype, fp8: bool) -> list[Plan
         v_head_dim=shapes.head_dim,
         scale=1.0,
         dtype=dtype,
-        kv_dtype=torch.float8_e4m3fn if fp8 else dtype,
+        kv_dtype=torch.float8_e4m3fn if fp8_cache else dtype,
         soft_cap=shapes.logits_soft_cap,
         bias="alibi" if shapes.alibi else None,
     )
     phases = [layer]
     if shapes.mla:
-        rank, rope, value = (shapes.mla[name] or 0 for name in ("kv_lora_rank", "qk_rope_head_dim", "v_head_dim"))
+        latent_dim = shapes.mla["kv_lora_rank"] or 0
+        rope_dim = shapes.mla["qk_rope_head_dim"] or 0
         phases = [
-            replace(layer, latent="context", v_head_dim=value, kv_dtype=dtype),
-            replace(layer, latent="generation", num_kv_heads=1, head_dim=rank + rope, v_head_dim=rank),
+            replace(layer, latent="context", v_head_dim=shapes.mla["v_head_dim"] or 0, kv_dtype=dtype),
+            replace(layer, latent="generation", num_kv_heads=1, head_dim=latent_dim + rope_dim, v_head_dim=latent_dim),
         ]
     return [replace(phase, window=window) for phase in phases for window in shapes.windows]
 
 
 def _variants(layer: PlanParams, hopper: bool) -> list[Variant]:
-    params = replace(layer, window=None)  # a kernel knows only whether there is one
+    """Returns every module that FLASHINFER may load for a layer."""
+    params = replace(layer, window=None)  # A module knows only whether there is one.
     if params.latent == "generation":
-        return [Variant("fa3" if hopper else "fa2", params, False)]
-    kernels = {"fa2": params}
-    if hopper and not params.bias:
-        kernels["fa3"] = replace(params, kv_dtype=params.dtype)  # it reads an FP8 cache through a dequantised copy
+        return [Variant("fa3" if hopper else "fa2", params, window=False)]
     # A windowed layer needs both kinds, since the router drops a window that hides nothing.
     windows = (False, True) if layer.window else (False,)
-    return [Variant(kernel, each, window) for kernel, each in kernels.items() for window in windows]
+    variants = [Variant("fa2", params, window) for window in windows]
+    if hopper and not params.bias:
+        dequantised = replace(params, kv_dtype=params.dtype)  # An FP8 cache reaches fa3 through a copy.
+        variants += [Variant("fa3", dequantised, window) for window in windows]
+    return variants
 
 
-def _spec(variant: Variant) -> Any:
-    """None if FlashInfer is not installed, which only a dry run allows."""
+def _spec(variant: Variant) -> _Spec | None:
+    """Returns None if FlashInfer is not installed, which only a dry run allows."""
     if importlib.util.find_spec("flashinfer") is None:
         return None
-    if gpu_capability() == (0, 0):
+    if gpu_capability() == NO_GPU:
         os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")
     from attnmux.backends.flashinfer.private import jit_spec
 
-    return jit_spec(*variant)
+    spec: _Spec = jit_spec(variant.kernel, variant.params, variant.window)
+    return spec
 
 
-def _compile(pending: list[tuple[Any, dict[str, Any]]], jobs: int) -> None:
-    pool = ThreadPoolExecutor(jobs)
+def _entry(variant: Variant, spec: _Spec | None) -> _Entry:
+    entry = _Entry(kernel=variant.kernel, variant=variant.describe(), module=None, status="unknown")
+    if spec is not None:
+        entry["module"] = spec.name
+        entry["status"] = "cached" if spec.is_compiled else "missing"
+    return entry
+
+
+def _build_all(to_build: list[tuple[_Spec, _Entry]], jobs: int) -> None:
+    threads = ThreadPoolExecutor(jobs)
     try:
-        with Progress(len(pending)) as progress:
-            futures = [pool.submit(_build, *each) for each in pending]
-            if futures:
+        with Progress(len(to_build)) as progress:
+            builds = [threads.submit(_build, spec, entry) for spec, entry in to_build]
+            if builds:
                 progress.show(0, "compiling, which can take minutes")
-            for done, _ in enumerate(as_completed(futures), 1):
+            for done, _ in enumerate(as_completed(builds), 1):
                 progress.show(done, "finished")
     finally:
-        pool.shutdown(cancel_futures=True)
+        threads.shutdown(cancel_futures=True)
 
 
-def _build(spec: Any, kernel: dict[str, Any]) -> None:
+def _build(spec: _Spec, entry: _Entry) -> None:
+    """Compiles a module, and notes the outcome in its entry."""
     start = time.perf_counter()
     try:
-        spec.build(need_lock=True)  # a server may be compiling the same module
-        kernel["status"] = "compiled"
+        spec.build(need_lock=True)  # A server may be compiling the same module.
+        entry["status"] = "compiled"
     except Exception as error:
-        kernel.update(status="failed", error=f"{type(error).__name__}: {error}")
-    kernel["seconds"] = round(time.perf_counter() - start)
+        entry["status"] = "failed"
+        entry["error"] = f"{type(error).__name__}: {error}"
+    entry["seconds"] = round(time.perf_counter() - start)

@@ -2,23 +2,25 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import attnmux
+from attnmux.backends.flashinfer import choices
 from attnmux.backends.flashinfer import routes as flashinfer_routes
-from attnmux.backends.triton import routes as triton_routes
-from attnmux.forward import costs, sharing
 from attnmux.forward.rules import visible_groups
 from attnmux.forward.segments import adjoin
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import PageTable
+from attnmux.routing import costs, prefixes
+from attnmux.routing.card import Card
 from attnmux.testing import random_scenario, run_scenario
 from tests.helpers import Bench, make_metadata
 
-CARD = costs.Card()
+CARD = Card()
 
 
 def params(**changes):
@@ -35,7 +37,8 @@ def cut(lengths, layer, contexts=None):
 
 def route(lengths, card=CARD, **changes):
     rows, groups = cut(lengths, layer := params(**changes))
-    return [each for group in groups for each in flashinfer_routes.Router(rows, 0, layer, card).route(group)]
+    chooser = choices.KernelChooser(rows, 0, layer, card)
+    return [each for group in groups for each in flashinfer_routes.route(group, chooser)]
 
 
 def kernels(groups):
@@ -75,7 +78,7 @@ def test_ragged_fa3_never_reads_across_the_end_of_a_row():
 
 def test_gathered_keys_fit_the_scratch_space_at_any_length():
     groups = route([(4096, 1_000_000), (2048, 300_000)], kv_dtype=torch.float8_e4m3fn)
-    assert max(group.segments.k_len.sum() for group in groups) * 4096 <= flashinfer_routes.SCRATCH_BYTES
+    assert max(group.segments.k_len.sum() for group in groups) * 4096 <= choices.SCRATCH_BYTES
     assert sum(group.segments.k_len.sum() for group in groups) == 1_300_000
 
 
@@ -100,7 +103,7 @@ def test_a_window_reads_only_its_keys():
 def share(tables):
     _, (group,) = cut([(1, 16 * len(table)) for table in tables], params())
     table = PageTable(np.cumsum([0, *map(len, tables[:-1])]), np.concatenate(tables), True)
-    return sharing.share_prefixes(group, table, params(), CARD)
+    return prefixes.share_prefixes(group, SimpleNamespace(page_table=lambda layer_group: table), params(), CARD)
 
 
 def test_shared_pages_are_found_in_several_groups_and_levels():
@@ -120,15 +123,14 @@ def whimsical_costs(monkeypatch):
     """Makes small batches take the routes of large ones."""
     rng = random.Random(0)
 
-    def estimate(group, engine, params, card, splits=True, max_pieces=0):
+    def estimate(group, profile, params, card, splits=True, max_pieces=0):
         size = rng.choice([0, 1, 2, 5]) * int(np.lcm(16, params.page_size)) * splits
         fits = not (size and max_pieces) or np.maximum(-(-group.segments.k_len // size), 1).sum() <= max_pieces
         return costs.Estimate(rng.uniform(-300, 700), size * bool(fits))
 
-    for module in (costs, flashinfer_routes, triton_routes):
-        monkeypatch.setattr(module, "estimate", estimate)
-    monkeypatch.setattr(sharing, "sharing_gain", lambda *_: 100.0)
-    monkeypatch.setattr(flashinfer_routes, "SCRATCH_BYTES", 2**19)
+    monkeypatch.setattr(costs, "estimate", estimate)
+    monkeypatch.setattr(prefixes, "sharing_gain", lambda *_: 100.0)
+    monkeypatch.setattr(choices, "SCRATCH_BYTES", 2**19)
     return rng
 
 

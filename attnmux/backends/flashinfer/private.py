@@ -1,96 +1,198 @@
-"""Every use of FlashInfer's private names. The tests check each against the installed version."""
+"""Every use of FlashInfer's private names. Importing this module imports FlashInfer.
 
+`missing_names` checks that the installed version has them, and the tests check each call against its C++ binding.
+"""
+
+import inspect
 import logging
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
-from flashinfer.jit.attention import modules
+from flashinfer.jit.attention.modules import (
+    _gen_batch_prefill_primary_module,
+    gen_batch_mla_module,
+    gen_batch_prefill_module,
+)
 from flashinfer.mla._batch_mla._backends._fa_common import get_batch_mla_module
-from flashinfer.utils import MaskMode, TensorLayout
+from flashinfer.utils import MaskMode, PosEncodingMode, TensorLayout
 
 from attnmux.metadata.params import PlanParams
 
 logger = logging.getLogger(__name__)
-_CUSTOM_MASK, _NHD, _NO_ROPE = MaskMode.CUSTOM.value, TensorLayout.NHD.value, (1.0, 1e4)
-_announced: set[tuple[Any, ...]] = set()
-_kept: list[Any] = []
+
+# FlashInfer's own objects have no type annotations that could be checked.
+Wrapper: TypeAlias = Any
+CompiledModule: TypeAlias = Any
+JitSpec: TypeAlias = Any
+
+_CUSTOM_MASK = MaskMode.CUSTOM.value
+_NHD = TensorLayout.NHD.value
+_UNUSED_ROPE = (1.0, 1e4)  # its scale and its theta
+_WRAPPER_ATTRIBUTES = (
+    "_cached_module",
+    "_causal",
+    "_float_workspace_buffer",
+    "_int_workspace_buffer",
+    "_logits_soft_cap",
+    "_pin_memory_int_workspace_buffers",
+    "_plan_info",
+    "_qo_indptr_buf",
+    "_window_left",
+)
+
+_announced: set[tuple[str, PlanParams, bool]] = set()
+_buffers_kept_alive: list[object] = []
 
 
-class _Collectable:
+class PagedKeys(NamedTuple):
+    """The page lists of a launch, on the device."""
+
+    bounds: torch.Tensor  # where each segment's pages begin, and the total
+    pages: torch.Tensor
+    last_page_len: torch.Tensor
+
+
+class PackedMask(NamedTuple):
+    """A custom mask, with eight entries to a byte."""
+
+    bits: torch.Tensor
+    byte_bounds: torch.Tensor  # where each segment's part begins, and the total
+
+
+class _SafeToCollect:
     """A wrapper's destructor waits for its uploads, which would ruin any graph capture that collects the garbage."""
 
-    _pin_memory_int_workspace_buffers: Any
+    _pin_memory_int_workspace_buffers: object
 
     def __del__(self) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            _kept.append(self._pin_memory_int_workspace_buffers)
+            _buffers_kept_alive.append(self._pin_memory_int_workspace_buffers)
         else:
             super().__del__()  # type: ignore[misc]
 
 
-class PagedWrapper(_Collectable, BatchPrefillWithPagedKVCacheWrapper):  # type: ignore[misc]
-    pass
+class PagedWrapper(_SafeToCollect, BatchPrefillWithPagedKVCacheWrapper):  # type: ignore[misc]
+    """FlashInfer's wrapper for keys in pages."""
 
 
-class RaggedWrapper(_Collectable, BatchPrefillWithRaggedKVCacheWrapper):  # type: ignore[misc]
-    pass
+class RaggedWrapper(_SafeToCollect, BatchPrefillWithRaggedKVCacheWrapper):  # type: ignore[misc]
+    """FlashInfer's wrapper for keys that lie row after row in one tensor."""
+
+
+def missing_names() -> list[str]:
+    """Returns the wrappers' attributes that this module uses and FlashInfer lacks. The imports check the rest."""
+    needed = {
+        BatchPrefillWithPagedKVCacheWrapper: _WRAPPER_ATTRIBUTES,
+        BatchPrefillWithRaggedKVCacheWrapper: (*_WRAPPER_ATTRIBUTES, "_kv_indptr_buf"),
+    }
+    missing = []
+    for wrapper_class, attributes in needed.items():
+        # Making a wrapper takes a GPU, so this looks at the names that its methods mention.
+        mentioned: set[str] = set()
+        for _, method in inspect.getmembers(wrapper_class, inspect.isfunction):
+            mentioned.update(inspect.unwrap(method).__code__.co_names)
+        missing += [f"{wrapper_class.__name__}.{name}" for name in attributes if name not in mentioned]
+    return missing
 
 
 def run(
-    wrapper: Any,
-    qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    page_lists: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None,
+    wrapper: Wrapper,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    paged_keys: PagedKeys | None,
     out: torch.Tensor,
     lse: torch.Tensor | None,
-    mask: tuple[torch.Tensor, torch.Tensor] | None,
+    mask: PackedMask | None,
     slopes: torch.Tensor | None,
     scale: float,
     overlap: bool,
 ) -> None:
-    """What a planned prefill wrapper's `run` ends in, without the checks that take most of its time.
+    """Does what a planned wrapper's `run` ends in, without the checks that take most of its time.
 
-    It also takes what the wrapper would only accept from `plan`, or not at all: new page lists (offsets, pages, last
-    pages' lengths) for an fa2 schedule that still holds, a packed mask with its byte offsets, and ALiBi's slopes.
+    It also takes what the wrapper would accept only from `plan`, or not at all.
+
+    Args:
+        wrapper: A planned `PagedWrapper` or `RaggedWrapper`.
+        q: The queries.
+        k: The keys, as a pool or as tokens.
+        v: The values, likewise.
+        paged_keys: For a `PagedWrapper`. They may be newer than the plan, if fa2's schedule still holds for them.
+        out: Takes the result.
+        lse: Takes the log-sum-exp in base 2, if given.
+        mask: A custom mask, in place of the planned one.
+        slopes: ALiBi's slopes.
+        scale: The factor on the logits.
+        overlap: Whether the kernel may start while the one before it finishes.
     """
-    module, mode = wrapper._cached_module, _CUSTOM_MASK if mask else int(wrapper._causal)
-    plan = wrapper._float_workspace_buffer, wrapper._int_workspace_buffer, wrapper._plan_info
-    first = *plan, *qkv, wrapper._qo_indptr_buf
-    rest = out, lse, mode, _NHD, wrapper._window_left, overlap, *(mask or (None, None)), slopes, None, None, None
-    scalars = wrapper._logits_soft_cap or 0.0, scale
-    if page_lists is None:
-        module.ragged_run(*first, wrapper._kv_indptr_buf, *rest, *scalars, *_NO_ROPE, 0)
+    if mask is None:
+        mask_mode = int(wrapper._causal)
+        mask_tensors: tuple[torch.Tensor | None, ...] = (None, None)
     else:
-        module.paged_run(*first, *page_lists, *rest, *scalars, None, None, None, *_NO_ROPE, 0, 0)
+        mask_mode = _CUSTOM_MASK
+        mask_tensors = mask
+    plan = (wrapper._float_workspace_buffer, wrapper._int_workspace_buffer, wrapper._plan_info)
+    inputs = (q, k, v, wrapper._qo_indptr_buf)
+    options = (
+        out,
+        lse,
+        mask_mode,
+        _NHD,
+        wrapper._window_left,
+        overlap,
+        *mask_tensors,
+        slopes,
+        None,  # These three are for scoring several items against one prefix.
+        None,
+        None,
+        wrapper._logits_soft_cap or 0.0,
+        scale,
+    )
+    module = wrapper._cached_module
+    if paged_keys is None:
+        module.ragged_run(*plan, *inputs, wrapper._kv_indptr_buf, *options, *_UNUSED_ROPE, 0)
+    else:
+        fp8_scales = (None, None, None)  # of the queries, keys and values, for FP8 queries
+        module.paged_run(*plan, *inputs, *paged_keys, *options, *fp8_scales, *_UNUSED_ROPE, 0, 0)
 
 
-def latent_module(kernel: str, params: PlanParams) -> Any:
-    """What the MLA wrapper calls. The wrapper itself reads device page lists back, and checks each tile in Python."""
+def latent_module(kernel: str, params: PlanParams) -> CompiledModule:
+    """Returns what the MLA wrapper calls. That wrapper reads page lists back, and checks each tile in Python."""
     return get_batch_mla_module(kernel, *_latent_arguments(params))
 
 
-def _latent_arguments(params: PlanParams) -> tuple[Any, ...]:
-    sizes = params.v_head_dim, params.head_dim - params.v_head_dim
-    return params.dtype, params.kv_dtype, params.dtype, torch.int32, *sizes, False
+def _latent_arguments(params: PlanParams) -> tuple[object, ...]:
+    rope_dim = params.head_dim - params.v_head_dim
+    use_profiler = False
+    return params.dtype, params.kv_dtype, params.dtype, torch.int32, params.v_head_dim, rope_dim, use_profiler
 
 
-def jit_spec(kernel: str, params: PlanParams, window: bool) -> Any:
-    """The module that FlashInfer loads for this kernel; `build` compiles it."""
+def jit_spec(kernel: str, params: PlanParams, window: bool) -> JitSpec:
+    """Names the module that FlashInfer loads for "fa2" or "fa3" on such a layer. Its `build` compiles it."""
     if params.latent == "generation":
-        return modules.gen_batch_mla_module(kernel, *_latent_arguments(params))
-    kv_dtype = params.kv_dtype if kernel == "fa2" else params.dtype
-    types = params.dtype, kv_dtype, params.dtype, torch.int32
-    options = 2 * (params.bias == "alibi"), window, bool(params.soft_cap), False
-    generate = modules._gen_batch_prefill_primary_module if kernel == "fa2" else modules.gen_batch_prefill_module
-    return generate(kernel, *types, params.head_dim, params.v_head_dim, *options)
+        return gen_batch_mla_module(kernel, *_latent_arguments(params))
+    if kernel == "fa2":
+        generate = _gen_batch_prefill_primary_module
+        kv_dtype = params.kv_dtype
+    else:
+        generate = gen_batch_prefill_module
+        kv_dtype = params.dtype
+    positions = PosEncodingMode.ALIBI if params.bias == "alibi" else PosEncodingMode.NONE
+    dtypes = (params.dtype, kv_dtype, params.dtype, torch.int32)  # of the queries, keys, output and indices
+    use_fp16_qk_reduction = False
+    options = (positions.value, window, bool(params.soft_cap), use_fp16_qk_reduction)
+    return generate(kernel, *dtypes, params.head_dim, params.v_head_dim, *options)
 
 
 def announce_compilation(kernel: str, params: PlanParams, window: bool) -> None:
-    if (key := (kernel, params, window)) not in _announced:
-        _announced.add(key)
-        if not jit_spec(kernel, params, window).is_compiled:
-            logger.warning(
-                "compiling FlashInfer's %s for %s, which can take minutes; `attnmux warmup` does it ahead of time",
-                kernel,
-                params.describe(),
-            )
+    """Warns, once, if the module that `jit_spec` names has yet to be compiled."""
+    if (kernel, params, window) in _announced:
+        return
+    _announced.add((kernel, params, window))
+    if not jit_spec(kernel, params, window).is_compiled:
+        logger.warning(
+            "compiling FlashInfer's %s for %s, which can take minutes; `attnmux warmup` does it ahead of time",
+            kernel,
+            params.describe(),
+        )

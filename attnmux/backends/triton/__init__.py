@@ -1,4 +1,4 @@
-"""Our own paged attention kernel, for what FlashInfer cannot do, and for the batches where it is faster."""
+"""TRITON: attnmux's own paged attention kernel. Triton is imported only once the backend is asked for."""
 
 import torch
 
@@ -8,48 +8,66 @@ from attnmux.forward.kernel import Kernel
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.dispatch import gpu_capability, has_triton, interpreting
+from attnmux.ops.dispatch import NO_GPU, gpu_capability, has_triton, interpreting, private_name_problems
 
 
 class TritonAttention(AttentionBackend):
+    """Runs a layer on a Triton kernel, which takes any head size up to 256, float32, biases and 8-bit caches.
+
+    The arguments are those of `AttentionBackend`.
+    """
+
     name = "TRITON"
     log2_lse = True
     keeps_route = True
     features = frozenset(
-        [
-            *("window", "custom mask", "soft cap", "ALiBi", "relative bias"),
-            *("FP8 cache", "INT8 cache", "CUDA graphs", "batch invariance"),
-        ]
+        {
+            "window",
+            "custom mask",
+            "soft cap",
+            "ALiBi",
+            "relative bias",
+            "FP8 cache",
+            "INT8 cache",
+            "CUDA graphs",
+            "batch invariance",
+        }
     )
 
     @classmethod
     def missing(cls) -> list[str]:
-        checks = {
-            "Triton is not installed (pip install triton; CUDA builds of torch bring it)": not has_triton(),
-            "it needs an NVIDIA GPU of compute capability 8.0 or later": gpu_capability() < (8, 0)
-            and not interpreting(),
-        }
-        return [problem for problem, found in checks.items() if found]
+        """Returns what this machine lacks. If Triton and a GPU are there, it imports Triton to check its version."""
+        problems = []
+        if not has_triton():
+            problems.append("Triton is not installed (pip install triton; CUDA builds of torch bring it)")
+        if gpu_capability() < (8, 0) and not interpreting():
+            problems.append("it needs an NVIDIA GPU of compute capability 8.0 or later")
+        return problems or list(private_name_problems("Triton", "attnmux.ops.kernels.private"))
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
-        fp8, on_gpu = params.kv_dtype == torch.float8_e4m3fn, params.device_type == "cuda"
-        checks = {
-            f"it takes head sizes up to 256, got {params.head_dim}": params.head_dim > 256 and not params.latent,
-            "it needs tensors on a GPU": not on_gpu and not interpreting(),
-            "Triton's interpreter has neither bfloat16 nor FP8": not on_gpu
-            and interpreting()
-            and (fp8 or params.dtype == torch.bfloat16),
-            "an FP8 cache needs compute capability 8.9": fp8 and (0, 0) < gpu_capability() < (8, 9),
-        }
-        return [reason for reason, found in checks.items() if found]
+        """Returns the reasons to refuse the layer that `params` describes, beyond a feature that is not listed."""
+        reasons = []
+        has_fp8_cache = params.kv_dtype == torch.float8_e4m3fn
+        if params.head_dim > 256 and not params.latent:
+            reasons.append(f"it takes head sizes up to 256, got {params.head_dim}")
+        if params.device_type != "cuda":
+            if not interpreting():
+                reasons.append("it needs tensors on a GPU")
+            elif has_fp8_cache or params.dtype == torch.bfloat16:
+                reasons.append("Triton's interpreter has neither bfloat16 nor FP8")
+        if has_fp8_cache and NO_GPU < gpu_capability() < (8, 9):
+            reasons.append("an FP8 cache needs compute capability 8.9")
+        return reasons
 
     @classmethod
     def route(cls, group: Group, step: Step, params: PlanParams) -> list[Group]:
+        """Returns the launches for a group of a step: one for each size of tile, with long rows split by keys."""
         return route_step(group, step, params)
 
     @classmethod
     def make_kernel(cls, group: Group, params: PlanParams, device: torch.device) -> Kernel:
+        """Returns a kernel for launches like `group`, of the layer `params` on `device`."""
         from attnmux.backends.triton.launcher import TritonKernel
 
         return TritonKernel(params, device)

@@ -1,45 +1,95 @@
-"""One attention kernel for decode and prefill. They differ only in the size of a tile.
+"""One attention kernel for decode and prefill, which differ only in the size of a tile.
 
-A program takes one work item and one KV head. The rows of its tile are (query, head) pairs: all the query heads of
-that KV head, for consecutive queries. So keys are read once for a whole group, whatever its size.
+A program takes one work item and one KV head. Its tile holds (query, head) pairs: all the query heads of that KV head,
+for consecutive queries. So keys are read once for all the heads that share them, however many those are.
+
+Logits and the log-sum-exp are in base 2. Upper-case parameters are constants, for which Triton compiles a variant.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from attnmux.backends.triton.work import WorkItem
 from attnmux.ops.kernels.launch import wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# Triton's cache of compiled kernels notices when a constant changes, but not when a class does.
+WORK_FIELDS = tl.constexpr(WorkItem._fields)
 
 
-@triton.jit(do_not_specialize=["window", "reach"])
+class PoolLayout(NamedTuple):
+    """Slot `s` of page `p` begins `(p * page_step + s * slot_step) * unit` elements into a pool."""
+
+    page_size: int
+    page_step: int
+    slot_step: int
+    unit: int
+
+
+class Softmax(NamedTuple):
+    """The state of the online softmax, for each pair of a tile."""
+
+    weighted: tl.tensor  # the sum of the values times their weights
+    peak: tl.tensor  # the largest logit, to which the weights are relative
+    total: tl.tensor  # the sum of the weights
+
+
+class KeySource(NamedTuple):
+    """Where a program finds its keys and values."""
+
+    k: tl.tensor  # pointers to its KV head
+    v: tl.tensor
+    k_token_stride: tl.tensor
+    v_token_stride: tl.tensor
+    pages: tl.tensor
+    base: tl.tensor  # see `WorkItem.k_base`
+    skip: tl.tensor
+
+
+class QueryTile(NamedTuple):
+    """A tile's queries, and what turns their products with the keys into logits."""
+
+    queries: tl.tensor  # [pairs, WIDTH]
+    position: tl.tensor  # of each pair's query, counted from the segment's first key
+    head: tl.tensor  # of each pair
+    scale: tl.tensor
+    window: tl.tensor
+    bias: tl.tensor
+    bias_reach: tl.tensor
+    mask: tl.tensor
+    mask_start: tl.tensor  # of each pair's entries in `mask`
+
+
+@triton.jit(do_not_specialize=["window", "bias_reach"])
 def attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
-    lse: tl.tensor,
+    lse: tl.tensor,  # or None, like `pages`, `mask` and `bias`
     work: tl.tensor,
     pages: tl.tensor,
-    custom: tl.tensor,
+    mask: tl.tensor,
     bias: tl.tensor,
-    q_token: tl.tensor,
-    q_head: tl.tensor,
-    k_token: tl.tensor,
-    k_head: tl.tensor,
-    v_token: tl.tensor,
-    v_head: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
     window: tl.tensor,
-    reach: tl.tensor,
+    bias_reach: tl.tensor,  # the greatest distance that a relative bias has an entry for
     scale: tl.tensor,
     v_scale: tl.tensor,
-    POOL: tl.constexpr,  # the page size, `LayerPool.steps`, and their unit; None for the step's own keys
+    POOL: tl.constexpr,  # a `PoolLayout`, or None if `k` and `v` are the step's own tokens
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ALIGN: tl.constexpr,
-    QUERIES: tl.constexpr,
+    GROUP: tl.constexpr,  # the query heads of a KV head
+    SIZE: tl.constexpr,  # of a head
+    WIDTH: tl.constexpr,  # that size, padded to a power of two
+    ALIGN: tl.constexpr,  # a number of elements that divides every stride of the keys and values
+    PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -47,124 +97,202 @@ def attend(
     BIAS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    item, kv_head = work + tl.program_id(0) // KV_HEADS * 10, (tl.program_id(0) % KV_HEADS).to(tl.int64)
-    q_start, out_start, q_len = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    k_len, offset = tl.load(item + 3), tl.load(item + 4)
-    k_base, k_skip = tl.load(item + 5), tl.load(item + 6)  # the first page and the keys to skip in it; or the first key
-    mask_start, mask_width, tile = tl.load(item + 7), tl.load(item + 8), tl.load(item + 9)
+    """Attends one work item's tile to its segment's keys, for one KV head."""
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    item = _load_item(work, tl.program_id(0) // KV_HEADS)
 
-    pair = tile.to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
-    real = pair // GROUP < q_len
-    query, head = tl.minimum(pair // GROUP, q_len - 1).to(tl.int32), kv_head * GROUP + pair % GROUP
-    position = query + offset  # counted from the segment's first key
-    first = (tile.to(tl.int64) * QUERIES // GROUP).to(tl.int32) + offset
-    last = tl.minimum(((tile.to(tl.int64) + 1) * QUERIES - 1) // GROUP, q_len - 1).to(tl.int32) + offset
-    low, high = 0, k_len
+    # A pair past the segment's end repeats the last query, and is not stored.
+    pair = item.tile.to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
+    is_real = pair // GROUP < item.q_len
+    query = tl.minimum(pair // GROUP, item.q_len - 1).to(tl.int32)
+    head = kv_head * GROUP + pair % GROUP
+    position = query + item.offset
+
+    # Some query of the tile sees each of the keys from `low` up to `high`.
+    first_position = (item.tile.to(tl.int64) * PAIRS // GROUP).to(tl.int32) + item.offset
+    last_pair = (item.tile.to(tl.int64) + 1) * PAIRS - 1
+    last_position = tl.minimum(last_pair // GROUP, item.q_len - 1).to(tl.int32) + item.offset
+    low = 0
+    high = item.k_len
     if CAUSAL:
-        high = tl.minimum(high, last + 1)
+        high = tl.minimum(high, last_position + 1)
     if WINDOW:
-        low, high = tl.maximum(first - window + 1, 0), tl.minimum(high, last + window)
+        low = tl.maximum(first_position - window + 1, 0)
+        high = tl.minimum(high, last_position + window)
 
     wait_for_inputs(OVERLAP)
     d = tl.arange(0, WIDTH)
-    q_rows = tl.multiple_of((q_start + query).to(tl.int64) * q_token + head * q_head, min(ALIGN, 8))
-    queries = tl.load(q + q_rows[:, None] + d[None, :], (d < SIZE)[None, :], 0.0)
-    state = (
-        tl.zeros([QUERIES, WIDTH], tl.float32),
-        tl.full([QUERIES], -float("inf"), tl.float32),
-        tl.zeros([QUERIES], tl.float32),
+    q_offsets = (item.q_start + query).to(tl.int64) * q_token_stride + head * q_head_stride
+    q_offsets = tl.multiple_of(q_offsets, min(ALIGN, 8))
+    queries = tl.load(q + q_offsets[:, None] + d[None, :], (d < SIZE)[None, :], 0.0)
+    state = Softmax(
+        weighted=tl.zeros([PAIRS, WIDTH], tl.float32),
+        peak=tl.full([PAIRS], -float("inf"), tl.float32),
+        total=tl.zeros([PAIRS], tl.float32),
     )
     if k.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
         # FP8 converts to float16 several times faster. Dividing by a power of two brings any query into its range.
-        exponent = tl.max(tl.abs(queries.to(tl.float32)), 1).to(tl.int32, bitcast=True) & 0x7F800000
-        magnitude = tl.maximum(exponent.to(tl.float32, bitcast=True), 1e-30)[:, None]
-        queries, scale = (queries.to(tl.float32) / magnitude).to(tl.float16), scale * magnitude
-    source = (
-        k + _aligned(kv_head * k_head, ALIGN),
-        v + _aligned(kv_head * v_head, ALIGN),
-        pages,
-        k_base,
-        k_skip,
-        k_token,
-        v_token,
+        magnitude = _magnitude(queries)
+        queries = (queries.to(tl.float32) / magnitude).to(tl.float16)
+        scale = scale * magnitude
+    source = KeySource(
+        k=k + _aligned(kv_head * k_head_stride, ALIGN),
+        v=v + _aligned(kv_head * v_head_stride, ALIGN),
+        k_token_stride=k_token_stride,
+        v_token_stride=v_token_stride,
+        pages=pages,
+        base=item.k_base,
+        skip=item.k_skip,
     )
-    rows = (queries, position, head, scale, window, bias, reach, custom, mask_start + query * mask_width)
-    if QUERIES > 16 and not WINDOW and custom is None:  # most tiles of a prefill need no mask
-        low = tl.maximum(tl.minimum(high, first + 1) if CAUSAL else high, 0) // KEYS * KEYS
-        state = _scan(state, source, rows, 0, low, SIZE, ALIGN, POOL, KEYS, False, False, False, CAP, BIAS)
-    weighted, peak, total = _scan(
-        state, source, rows, low, high, SIZE, ALIGN, POOL, KEYS, True, CAUSAL, WINDOW, CAP, BIAS
+    tile = QueryTile(
+        queries=queries,
+        position=position,
+        head=head,
+        scale=scale,
+        window=window,
+        bias=bias,
+        bias_reach=bias_reach,
+        mask=mask,
+        mask_start=item.mask_start + query * item.mask_width,
     )
 
-    total = tl.where(total == 0, 1.0, total)  # a query that sees nothing gives 0 and -inf
-    target = (out_start + query).to(tl.int64) * (KV_HEADS * GROUP) + head
-    result = weighted * (v_scale / total)[:, None]
-    tl.store(out + target[:, None] * SIZE + d[None, :], result, real[:, None] & (d < SIZE)[None, :])
+    if PAIRS > 16 and not WINDOW and mask is None:
+        # Most of a prefill's keys are seen by the whole tile, and need no masking.
+        seen_by_all = high
+        if CAUSAL:
+            seen_by_all = tl.minimum(high, first_position + 1)
+        low = tl.maximum(seen_by_all, 0) // KEYS * KEYS
+        state = _scan(state, source, tile, 0, low, SIZE, ALIGN, POOL, KEYS, CAP, BIAS, MASKED=False)
+    state = _scan(
+        state, source, tile, low, high, SIZE, ALIGN, POOL, KEYS, CAP, BIAS, MASKED=True, CAUSAL=CAUSAL, WINDOW=WINDOW
+    )
+
+    total = tl.where(state.total == 0, 1.0, state.total)  # A query that sees nothing gives 0 and -inf.
+    target = (item.out_start + query).to(tl.int64) * (KV_HEADS * GROUP) + head
+    result = state.weighted * (v_scale / total)[:, None]
+    tl.store(out + target[:, None] * SIZE + d[None, :], result, is_real[:, None] & (d < SIZE)[None, :])
     if lse is not None:
-        tl.store(lse + target, peak + tl.log2(total), real)
+        tl.store(lse + target, state.peak + tl.log2(total), is_real)
+
+
+@triton.jit
+def _load_item(work: tl.tensor, index: tl.tensor) -> WorkItem[tl.tensor]:
+    FIELDS: tl.constexpr = len(WORK_FIELDS.value)
+    item = work + index * FIELDS
+    fields: tl.tuple = ()
+    for field in tl.static_range(FIELDS):
+        fields += (tl.load(item + field),)
+    return WorkItem(*fields)
 
 
 @triton.jit
 def _scan(
-    state: tl.tuple,
-    source: tl.tuple,
-    rows: tl.tuple,
+    state: Softmax,
+    source: KeySource,
+    tile: QueryTile,
     low: tl.tensor,
     high: tl.tensor,
     SIZE: tl.constexpr,
     ALIGN: tl.constexpr,
     POOL: tl.constexpr,
     KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     BIAS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The online softmax over keys `[low, high)`, in base 2."""
-    weighted, peak, total = state
-    k, v, _, k_base, k_skip, k_token, v_token = source
-    queries, position, head, scale, window, _, reach, _, mask_rows = rows
-    d = tl.arange(0, queries.shape[1])
+    MASKED: tl.constexpr,
+    CAUSAL: tl.constexpr = False,
+    WINDOW: tl.constexpr = False,
+) -> Softmax:
+    """Takes the keys from `low` up to `high` into the softmax. Unless `MASKED`, they are a multiple of `KEYS`."""
+    weighted = state.weighted
+    peak = state.peak
+    total = state.total
+    d = tl.arange(0, tile.queries.shape[1])
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
         present = key < high if MASKED else tl.full([KEYS], True, tl.int1)
-        if POOL is None:
-            k_rows = tl.multiple_of((k_base + key).to(tl.int64) * k_token, ALIGN)
-            v_rows = tl.multiple_of((k_base + key).to(tl.int64) * v_token, ALIGN)
-        else:  # unsigned and constant as far as possible, or addresses would take a third of the instructions
-            slot = (k_skip + key).to(tl.uint32)
-            page = tl.load(source[2] + k_base + slot // POOL[0], present, 0).to(tl.uint32)
-            k_rows = (page * POOL[1] + slot % POOL[0] * POOL[2]).to(tl.int64) * POOL[3]
-            v_rows = k_rows
-        loads = present[:, None] & (d < SIZE)[None, :]
-        keys = tl.load(k + k_rows[:, None] + d[None, :], loads, 0.0).to(queries.dtype)
-        values = tl.load(v + v_rows[:, None] + d[None, :], loads, 0.0).to(queries.dtype)
+        k_offsets, v_offsets = _key_offsets(source, key, present, ALIGN, POOL)
+        wanted = present[:, None] & (d < SIZE)[None, :]
+        keys = tl.load(source.k + k_offsets[:, None] + d[None, :], wanted, 0.0).to(tile.queries.dtype)
+        values = tl.load(source.v + v_offsets[:, None] + d[None, :], wanted, 0.0).to(tile.queries.dtype)
+        logits = _logits(tile, keys, key, present, CAP, BIAS, MASKED, CAUSAL, WINDOW)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores = scores * (scale * LOG2_E) if CAP is None else _tanh(scores * (scale / CAP)) * (CAP * LOG2_E)
-        ahead = key[None, :] - position[:, None]
-        if BIAS == "alibi":
-            scores += (tl.load(rows[5] + head) * LOG2_E)[:, None] * ahead.to(tl.float32)
-        elif BIAS == "relative":
-            table = rows[5] + head[:, None] * (2 * reach + 1) + reach
-            scores += tl.load(table + tl.minimum(tl.maximum(ahead, -reach), reach)) * LOG2_E
-        if MASKED:
-            visible = present[None, :]
-            if CAUSAL:
-                visible &= ahead <= 0
-            if WINDOW:
-                visible &= tl.abs(ahead) < window
-            if rows[7] is not None:
-                visible &= tl.load(rows[7] + mask_rows[:, None] + key[None, :], present[None, :], 0) != 0
-            scores = tl.where(visible, scores, -float("inf"))
-
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        base = tl.where(higher == -float("inf"), 0.0, higher) if MASKED or BIAS == "relative" else higher
-        weights, fade = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        base = new_peak
+        if MASKED or BIAS == "relative":  # All of a pair's logits may be -inf, and subtracting that gives NaN.
+            base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+        weights = tl.exp2(logits - base[:, None])
+        fade = tl.exp2(peak - base)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-    return weighted, peak, total
+        total = total * fade + tl.sum(weights, 1)
+        peak = new_peak
+    return Softmax(weighted=weighted, peak=peak, total=total)
+
+
+@triton.jit
+def _key_offsets(
+    source: KeySource, key: tl.tensor, present: tl.tensor, ALIGN: tl.constexpr, POOL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns where these of the segment's keys begin in `source.k`, and their values in `source.v`."""
+    if POOL is None:
+        token = (source.base + key).to(tl.int64)
+        k_offsets = tl.multiple_of(token * source.k_token_stride, ALIGN)
+        v_offsets = tl.multiple_of(token * source.v_token_stride, ALIGN)
+    else:
+        # This is unsigned and constant as far as possible, or addresses would take a third of the instructions.
+        slot = (source.skip + key).to(tl.uint32)
+        page = tl.load(source.pages + source.base + slot // POOL.page_size, present, 0).to(tl.uint32)
+        k_offsets = (page * POOL.page_step + slot % POOL.page_size * POOL.slot_step).to(tl.int64) * POOL.unit
+        v_offsets = k_offsets
+    return k_offsets, v_offsets
+
+
+@triton.jit
+def _logits(
+    tile: QueryTile,
+    keys: tl.tensor,
+    key: tl.tensor,
+    present: tl.tensor,
+    CAP: tl.constexpr,
+    BIAS: tl.constexpr,
+    MASKED: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> tl.tensor:
+    """Returns the `[pairs, keys]` logits, which are -inf where a query does not see a key."""
+    products = tl.dot(tile.queries, tl.trans(keys), input_precision="ieee")
+    if CAP is None:
+        logits = products * (tile.scale * LOG2_E)
+    else:
+        logits = _tanh(products * (tile.scale / CAP))
+        logits *= CAP * LOG2_E
+
+    ahead = key[None, :] - tile.position[:, None]
+    if BIAS == "alibi":
+        slope = tl.load(tile.bias + tile.head) * LOG2_E
+        logits += slope[:, None] * ahead.to(tl.float32)
+    elif BIAS == "relative":
+        reach = tile.bias_reach
+        centre = tile.bias + tile.head[:, None] * (2 * reach + 1) + reach
+        logits += tl.load(centre + tl.minimum(tl.maximum(ahead, -reach), reach)) * LOG2_E
+
+    if MASKED:
+        visible = present[None, :]
+        if CAUSAL:
+            visible &= ahead <= 0
+        if WINDOW:
+            visible &= tl.abs(ahead) < tile.window
+        if tile.mask is not None:
+            visible &= tl.load(tile.mask + tile.mask_start[:, None] + key[None, :], present[None, :], 0) != 0
+        logits = tl.where(visible, logits, -float("inf"))
+    return logits
+
+
+@triton.jit
+def _magnitude(queries: tl.tensor) -> tl.tensor:
+    """Returns, as a column, the greatest power of two that each query's largest element reaches."""
+    largest = tl.max(tl.abs(queries.to(tl.float32)), 1)
+    exponent_bits = largest.to(tl.int32, bitcast=True) & 0x7F800000
+    return tl.maximum(exponent_bits.to(tl.float32, bitcast=True), 1e-30)[:, None]
 
 
 @triton.jit
@@ -175,7 +303,9 @@ def _aligned(offset: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the exponential form cancels, and a large cap would magnify that; the series doesn't."""
-    y = x * x
-    series = x * (1 + y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835)))))
-    return tl.where(y < 0.0625, series, 1 - 2 / (tl.exp2(tl.minimum(x, 20.0, tl.PropagateNan.ALL) * (2 * LOG2_E)) + 1))
+    """Uses the series near zero, where the exponential form cancels and a large cap would magnify the error."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    is_small = square < 0.0625
+    exp_of_2x = tl.exp2(tl.minimum(x, 20.0, tl.PropagateNan.ALL) * (2 * LOG2_E))
+    return tl.where(is_small, series, 1 - 2 / (exp_of_2x + 1))

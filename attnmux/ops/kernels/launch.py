@@ -1,71 +1,96 @@
-"""What all our Triton kernels share."""
+"""Launching attnmux's Triton kernels with little work on the host, and letting one overlap the kernel before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from math import gcd
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attnmux.ops.dispatch import capability
-from attnmux.private_torch import current_device_index, current_raw_stream
+from attnmux.ops.dispatch import capability, private_name_problems
+from attnmux.ops.kernels import private
+from attnmux.ops.kernels.private import Grid, Launch
+from attnmux.private_torch import current_device_index
 
-_REMEMBERED = 1024  # strides may follow the lengths
-Launch = Callable[[tuple[int, int, int], Sequence[int]], None]  # takes a grid and pointers, all multiples of 16
+__all__ = ["Grid", "Launch", "Launcher", "relaunch", "wait_for_inputs"]
+
+_REMEMBERED = 1024  # Strides may follow the lengths, so there is no end to the launches that could be remembered.
 
 
 class Launcher:
-    """Launches a kernel whose parameters are tensors, integers, floats, constants and perhaps `OVERLAP`, in that order.
+    """Launches a kernel whose parameters are tensors, integers, floats and constants, in that order.
 
     Triton's search for the compiled variant takes longer than the launch, so the answer is remembered.
+
+    Args:
+        kernel: A `triton.jit` function.
+        overlaps: Whether it ends in one more constant, `OVERLAP`, which it gives to `wait_for_inputs`. On Hopper and
+            later it then starts while the kernel before it finishes.
     """
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: triton.JITFunction, *, overlaps: bool = False) -> None:
         self._kernel = kernel
-        self._compiled: dict[tuple[Any, ...], Launch] = {}
+        self._overlaps = overlaps
+        self._launches: dict[Hashable, Launch] = {}
 
     def __call__(
         self,
         device: torch.device,
-        grid: tuple[int, int, int],
+        grid: Grid,
         tensors: Sequence[torch.Tensor | None],
         integers: tuple[int, ...],
         floats: tuple[float, ...],
-        constants: tuple[Any, ...],
+        constants: tuple[Hashable, ...],
         warps: int = 4,
         stages: int = 3,
     ) -> Launch | None:
-        """Returns the same launch for other tensors of the same dtypes on the current device, if it can."""
+        """Launches the kernel on the device's current stream.
+
+        Returns:
+            A function that repeats the launch on the current device, for other tensors of the same dtypes. None if
+            only Triton can repeat it.
+        """
         index = device.index
         if index is not None and index != current_device_index():
-            with torch.cuda.device(index):  # Triton launches on the current device
+            with torch.cuda.device(index):  # Triton launches on the current device.
                 return self(device, grid, tensors, integers, floats, constants, warps, stages)
-        key: list[Any] = [index, integers, floats, constants, warps, stages]
-        pointers, offsets = [], 0
+
+        pointers = []
+        dtypes: list[torch.dtype | None] = []
         for tensor in tensors:
-            pointers.append(pointer := 0 if tensor is None else tensor.data_ptr())
-            key.append(None if tensor is None else tensor.dtype)
-            offsets |= pointer
-        aligned = not offsets % 16  # Triton compiles for each pointer's alignment
-        if aligned and (launch := self._compiled.get(tuple(key))):
+            if tensor is None:
+                pointers.append(0)
+                dtypes.append(None)
+            else:
+                pointers.append(tensor.data_ptr())
+                dtypes.append(tensor.dtype)
+        key = (index, integers, floats, constants, warps, stages, *dtypes)
+        aligned = gcd(16, *pointers) == 16  # Triton compiles a variant for each pointer's alignment.
+        launch = self._launches.get(key)
+        if aligned and launch is not None:
             launch(grid, pointers)
             return launch
-        # On Hopper and later, a kernel can start while the one before it finishes.
-        overlap = (capability(device) >= (9, 0),) * ("OVERLAP" in self._kernel.arg_names)
-        rest = *integers, *map(float, floats), *constants, *overlap
-        compiled = self._kernel[grid](*tensors, *rest, num_warps=warps, num_stages=stages, launch_pdl=any(overlap))
-        if compiled is None or not aligned:  # the interpreter compiles nothing
+
+        scalars = (*integers, *map(float, floats), *constants)
+        overlap = self._overlaps and capability(device) >= (9, 0)
+        if self._overlaps:
+            scalars += (overlap,)
+        # Not every version of Triton fuses multiplications with additions by default.
+        compiled = self._kernel[grid](
+            *tensors, *scalars, num_warps=warps, num_stages=stages, launch_pdl=overlap, enable_fp_fusion=True
+        )
+        # The interpreter compiles nothing.
+        if compiled is None or not aligned or private_name_problems("Triton", private.__name__):
             return None
-        if len(self._compiled) == _REMEMBERED:
-            self._compiled.clear()
-        launch = self._compiled[tuple(key)] = _bind(compiled, index, rest)
+        if len(self._launches) == _REMEMBERED:
+            self._launches.clear()
+        launch = self._launches[key] = private.bind(compiled, index, scalars)
         return launch
 
 
-def relaunch(launch: Launch | None, grid: tuple[int, int, int], tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Repeats a launch that a `Launcher` returned, unless there is none or a tensor is misaligned."""
+def relaunch(launch: Launch | None, grid: Grid, tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Repeats a launch that a `Launcher` returned. Returns False if there is none, or if a tensor is misaligned."""
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     if launch is None or gcd(16, *pointers) != 16:
         return False
@@ -75,12 +100,7 @@ def relaunch(launch: Launch | None, grid: tuple[int, int, int], tensors: Sequenc
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Nothing that another kernel writes may be touched before this."""
+    """Waits for the kernel before this one. Nothing that another kernel writes may be touched earlier."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
-
-
-def _bind(compiled: Any, device: int, rest: tuple[Any, ...]) -> Launch:
-    run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-    return lambda grid, pointers: run(*grid, current_raw_stream(device), *handles, *pointers, *rest)

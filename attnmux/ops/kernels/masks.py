@@ -1,22 +1,39 @@
-"""Packing custom masks into the bits that FlashInfer reads."""
+"""The kernel that packs custom masks into the bits that FlashInfer reads."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-_BYTES = 128
+_BYTES_PER_TURN = 128
+_NO_WINDOW = 2**31 - 1
 
 
-def pack_masks(mask: torch.Tensor, segments: Sequence[torch.Tensor], window: int | None) -> torch.Tensor:
-    """Each segment's part of the joined masks, within the window, from a byte of its own with the low bit first.
+class MaskSegments(NamedTuple):
+    """Device arrays that place each segment in the joined custom masks, and in their packed form."""
 
-    `segments` has their byte offsets, their `mask_layout`, and their q_len, k_len and offset.
+    byte_bounds: torch.Tensor  # where each begins in the packed form, and the total
+    starts: torch.Tensor  # see `Segments.mask_layout` for these two
+    widths: torch.Tensor
+    q_len: torch.Tensor
+    k_len: torch.Tensor
+    offset: torch.Tensor
+
+
+def pack_masks(mask: torch.Tensor, segments: MaskSegments, window: int | None) -> torch.Tensor:
+    """Packs each segment's part of the joined masks, from a byte of its own and with the low bit first.
+
+    Args:
+        mask: The joined boolean masks of a call to `forward`.
+        segments: The segments of one launch.
+        window: A window that hides keys too, or None.
     """
-    count, size = len(segments[1]), len(mask) // 8
-    packed = mask.new_empty(size + count, dtype=torch.uint8)
-    _pack[count, min(size // (count * _BYTES) + 1, 256)](packed, mask, *segments, window or 2**31 - 1, _BYTES)
+    count = len(segments.starts)
+    mask_bytes = len(mask) // 8
+    packed = mask.new_empty(mask_bytes + count, dtype=torch.uint8)
+    programs_per_segment = min(mask_bytes // (count * _BYTES_PER_TURN) + 1, 256)
+    _pack[count, programs_per_segment](packed, mask, *segments, window or _NO_WINDOW, _BYTES_PER_TURN)
     return packed
 
 
@@ -24,7 +41,7 @@ def pack_masks(mask: torch.Tensor, segments: Sequence[torch.Tensor], window: int
 def _pack(
     packed: tl.tensor,
     mask: tl.tensor,
-    bounds: tl.tensor,
+    byte_bounds: tl.tensor,
     starts: tl.tensor,
     widths: tl.tensor,
     q_lens: tl.tensor,
@@ -33,13 +50,19 @@ def _pack(
     window: tl.tensor,
     BYTES: tl.constexpr,
 ) -> None:
-    s = tl.program_id(0)
-    begin, k_len = tl.load(bounds + s), tl.maximum(tl.load(k_lens + s), 1)
-    size = tl.load(bounds + s + 1) - begin
-    for block in range(tl.program_id(1) * BYTES, size, tl.num_programs(1) * BYTES):
-        byte, bit = block + tl.arange(0, BYTES), tl.arange(0, 8)
+    segment = tl.program_id(0)
+    begin = tl.load(byte_bounds + segment)
+    k_len = tl.maximum(tl.load(k_lens + segment), 1)
+    size = tl.load(byte_bounds + segment + 1) - begin
+    for first_byte in range(tl.program_id(1) * BYTES, size, tl.num_programs(1) * BYTES):
+        byte = first_byte + tl.arange(0, BYTES)
+        bit = tl.arange(0, 8)
         entry = byte[:, None].to(tl.int64) * 8 + bit[None, :]
-        query, key = entry // k_len, entry % k_len
-        inside = (query < tl.load(q_lens + s)) & (tl.abs(query + tl.load(offsets + s) - key) < window)
-        visible = tl.load(mask + tl.load(starts + s) + query * tl.load(widths + s) + key, inside, 0) != 0
+        query = entry // k_len
+        key = entry % k_len
+        is_real = query < tl.load(q_lens + segment)
+        in_window = tl.abs(query + tl.load(offsets + segment) - key) < window
+        wanted = is_real & in_window
+        source = mask + tl.load(starts + segment) + query * tl.load(widths + segment) + key
+        visible = tl.load(source, wanted, 0) != 0
         tl.store(packed + begin + byte, tl.sum(visible.to(tl.int32) << bit[None, :], 1), byte < size)

@@ -1,19 +1,63 @@
-"""One kernel for bias, rotation, quantisation and the cache write."""
+"""One kernel for bias, rotation, quantisation and the cache write.
 
+A program takes one token, and one tile of heads from each of its queries, keys and values.
+"""
+
+from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 
-from attnmux.arrays import next_power_of_2
-from attnmux.ops.kernels.launch import Launch, Launcher, wait_for_inputs
+from attnmux.arrays import ceil_div, next_power_of_2
+from attnmux.ops.kernels.launch import Grid, Launch, Launcher, wait_for_inputs
 from attnmux.ops.rope import Rotation
 from attnmux.ops.write import Append, Part
 
-_TILE = 1024  # values of each part that a program moves
-_ABSENT: Any = None, None, None, None, 1.0
+_TILE_VALUES = 1024  # of each part, in one program
+_ABSENT = Part(None)  # type: ignore[arg-type]
+
+Pointer = TypeVar("Pointer")
+
+
+class Pointers(NamedTuple, Generic[Pointer]):
+    """The kernel's tensors, or their addresses, in the order of its parameters. Any of them may be absent."""
+
+    q: Pointer
+    q_bias: Pointer
+    q_out: Pointer
+    k: Pointer
+    k_bias: Pointer
+    k_out: Pointer
+    k_pool: Pointer
+    v: Pointer
+    v_bias: Pointer
+    v_out: Pointer
+    v_pool: Pointer
+    table: Pointer
+    slots: Pointer
+
+
+_PLACE = Pointers(*range(len(Pointers._fields)))
+
+
+class _Tile(NamedTuple):
+    """The shape of a token's queries, keys or values, and of the tile that a program takes from it."""
+
+    heads: int
+    size: int
+    height: int
+    width: int
+
+
+class _RotationStyle(NamedTuple):
+    """A `Rotation` with the width of its table in place of the table."""
+
+    dim: int
+    neox: bool
+    at_end: bool
 
 
 def write(
@@ -24,51 +68,85 @@ def write(
     rotation: Rotation | None,
     slots: torch.Tensor | None,
 ) -> Launch | None:
-    """The pools of keys and values have the same strides."""
-    q_in, q_bias, q_out, _, _ = q or _ABSENT
-    k_in, k_bias, k_out, k_pool, k_scale = k or _ABSENT
-    v_in, v_bias, v_out, v_pool, v_scale = v or _ABSENT
-    grid, tiles = _tiles(q and q_in.shape, k and k_in.shape, v and v_in.shape)
-    strides = q_in.stride()[:2] if q else (0, 0)
-    strides += k_in.stride()[:2] if k else (0, 0)
-    strides += v_in.stride()[:2] if v else (0, 0)
-    page_size, pool_strides = (0, (0, 0, 0)) if k_pool is None else (k_pool.shape[1], k_pool.stride()[:3])
-    table, style = None, None
+    """Does `ops.write.write`, and returns what a `Launcher` returns. The two pools must have the same strides."""
+    strides: tuple[int, ...] = ()
+    shapes: list[torch.Size | None] = []
+    for part in (q, k, v):
+        if part is None:
+            strides += (0, 0)
+            shapes.append(None)
+        else:
+            strides += part.source.stride()[:2]
+            shapes.append(part.source.shape)
+    q = q or _ABSENT
+    k = k or _ABSENT
+    v = v or _ABSENT
+
+    if k.pool is None:
+        strides += (0, 0, 0)
+        page_size = 0
+    else:
+        strides += k.pool.stride()[:3]
+        page_size = k.pool.shape[1]
+    table = None
+    style = None
     if rotation is not None:
-        table, style = rotation.table, (rotation.table.shape[1], rotation.neox, rotation.at_end)
-    tensors = q_in, q_bias, q_out, k_in, k_bias, k_out, k_pool, v_in, v_bias, v_out, v_pool, table, slots
-    return _launch(device, grid, tensors, strides + pool_strides, (k_scale, v_scale), (*tiles, page_size, style))
+        table = rotation.table
+        style = _rotation_style(table.shape[1], rotation.neox, rotation.at_end)
+
+    grid, tiles = _layout(*shapes)
+    tensors = Pointers(
+        q.source, q.bias, q.out, k.source, k.bias, k.out, k.pool, v.source, v.bias, v.out, v.pool, table, slots
+    )
+    return _launch(device, grid, tensors, strides, (k.scale, v.scale), (*tiles, page_size, style))
 
 
 def appender(k_pool: torch.Tensor, v_pool: torch.Tensor, k_scale: float, v_scale: float) -> Append:
-    known: dict[tuple[int, ...], Launch | None] = {}
-    k_target, v_target, (_, _, heads, size) = k_pool.data_ptr(), v_pool.data_ptr(), k_pool.shape
-    blocks = _tiles(torch.Size((1, heads, size)))[0][1]
+    """Does `ops.write.appender`. While the strides stay, a call only changes three addresses of the last launch."""
+    _, _, heads, size = k_pool.shape
+    (_, programs_per_token, _), _ = _layout(torch.Size((1, heads, size)))
+    pointers = [0] * len(_PLACE)
+    pointers[_PLACE.k_pool] = k_pool.data_ptr()
+    pointers[_PLACE.v_pool] = v_pool.data_ptr()
+    launch: Launch | None = None
+    launch_strides: tuple[int, ...] = ()
 
     def append(k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
-        strides, keys, values, where = k.stride() + v.stride(), k.data_ptr(), v.data_ptr(), slots.data_ptr()
-        if (launch := known.get(strides)) and not (keys | values | where) % 16:
-            launch((k.shape[0], blocks, 1), (0, 0, 0, keys, 0, 0, k_target, values, 0, 0, v_target, 0, where))
-        else:
-            parts = Part(k, None, None, k_pool, k_scale), Part(v, None, None, v_pool, v_scale)
-            known.clear()
-            known[strides] = write(k.device, None, *parts, None, slots)
+        nonlocal launch, launch_strides
+        strides = k.stride() + v.stride()
+        k_address = pointers[_PLACE.k] = k.data_ptr()
+        v_address = pointers[_PLACE.v] = v.data_ptr()
+        slots_address = pointers[_PLACE.slots] = slots.data_ptr()
+        if launch is not None and strides == launch_strides and (k_address | v_address | slots_address) % 16 == 0:
+            launch((k.shape[0], programs_per_token, 1), pointers)
+            return
+        keys = Part(k, pool=k_pool, scale=k_scale)
+        values = Part(v, pool=v_pool, scale=v_scale)
+        launch_strides = ()  # An interrupt must not leave the new launch with the old strides.
+        launch = write(k.device, None, keys, values, None, slots)
+        launch_strides = strides
 
     return append
 
 
+_rotation_style = lru_cache(maxsize=256)(_RotationStyle)  # Looking one up is faster than making it.
+
+
 @lru_cache(maxsize=256)
-def _tiles(*shapes: torch.Size | None) -> tuple[tuple[int, int, int], list[tuple[int, ...] | None]]:
-    """The grid, and the kernel's `Q`, `K` and `V`."""
-    tiles: list[tuple[int, ...] | None] = [None] * len(shapes)
-    blocks = 0
-    for i, shape in enumerate(shapes):
-        if shape is not None:
-            tokens, heads, size = shape
-            width = next_power_of_2(size)
-            height = min(next_power_of_2(heads), max(_TILE // width, 1))
-            tiles[i], blocks = (heads, size, height, width), max(blocks, -(-heads // height))
-    return (tokens, blocks, 1), tiles
+def _layout(*shapes: torch.Size | None) -> tuple[Grid, tuple[Hashable, ...]]:
+    """Returns the grid, and the tile for each part's `[tokens, heads, size]`. An absent part has None for both."""
+    tiles: list[_Tile | None] = []
+    programs_per_token = 0
+    for shape in shapes:
+        if shape is None:
+            tiles.append(None)
+            continue
+        tokens, heads, size = shape
+        width = next_power_of_2(size)
+        height = min(next_power_of_2(heads), max(_TILE_VALUES // width, 1))
+        tiles.append(_Tile(heads=heads, size=size, height=height, width=width))
+        programs_per_token = max(programs_per_token, ceil_div(heads, height))
+    return (tokens, programs_per_token, 1), tuple(tiles)
 
 
 @triton.jit
@@ -86,46 +164,48 @@ def _write(
     v_pool: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
-    q_token: tl.tensor,
-    q_head: tl.tensor,
-    k_token: tl.tensor,
-    k_head: tl.tensor,
-    v_token: tl.tensor,
-    v_head: tl.tensor,
-    pool_page: tl.tensor,
-    pool_token: tl.tensor,
-    pool_head: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    pool_page_stride: tl.tensor,
+    pool_slot_stride: tl.tensor,
+    pool_head_stride: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
-    Q: tl.constexpr,  # the heads and their size, and a tile's height and width; None to leave the part out
+    Q: tl.constexpr,  # a `_Tile`, or None to leave the part out
     K: tl.constexpr,
     V: tl.constexpr,
-    PAGE: tl.constexpr,
-    ROTATION: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,  # 0 without pools
+    ROTATION: tl.constexpr,  # a `_RotationStyle`, or None
     OVERLAP: tl.constexpr,
 ) -> None:
     wait_for_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    where = -1
-    if slots is not None and PAGE > 0:
+    pool_offset = -1  # A negative one keeps the token out of the pools.
+    if slots is not None and PAGE_SIZE > 0:
         slot = tl.load(slots + token)
-        where = tl.where(slot < 0, -1, slot // PAGE) * pool_page + tl.maximum(slot, 0) % PAGE * pool_token
+        page = tl.where(slot < 0, -1, slot // PAGE_SIZE)
+        pool_offset = page * pool_page_stride + tl.maximum(slot, 0) % PAGE_SIZE * pool_slot_stride
+
     # All the loads come before the first store, so that they are in flight together.
     if Q is not None:
-        new_q = _read(q + token * q_token, q_head, q_bias, token, table, ROTATION, Q[0], Q[1], Q[2], Q[3])
+        new_q = _read(q + token * q_token_stride, q_head_stride, q_bias, token, table, ROTATION, Q)
     if K is not None:
-        new_k = _read(k + token * k_token, k_head, k_bias, token, table, ROTATION, K[0], K[1], K[2], K[3])
+        new_k = _read(k + token * k_token_stride, k_head_stride, k_bias, token, table, ROTATION, K)
     if V is not None:
-        new_v = _read(v + token * v_token, v_head, v_bias, token, table, None, V[0], V[1], V[2], V[3])
+        new_v = _read(v + token * v_token_stride, v_head_stride, v_bias, token, table, None, V)
     if Q is not None:
-        _store(new_q, q_out, None, token, where, pool_head, 1.0, Q[0], Q[1])
+        _store(new_q, q_out, None, token, pool_offset, pool_head_stride, 1.0, Q)
     if K is not None:
-        _store(new_k, k_out, k_pool, token, where, pool_head, k_scale, K[0], K[1])
+        _store(new_k, k_out, k_pool, token, pool_offset, pool_head_stride, k_scale, K)
     if V is not None:
-        _store(new_v, v_out, v_pool, token, where, pool_head, v_scale, V[0], V[1])
+        _store(new_v, v_out, v_pool, token, pool_offset, pool_head_stride, v_scale, V)
 
 
-_launch = Launcher(_write)
+_launch = Launcher(_write, overlaps=True)
 
 
 @triton.jit
@@ -136,33 +216,37 @@ def _read(
     token: tl.tensor,
     table: tl.tensor,
     ROTATION: tl.constexpr,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    head = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    d = tl.arange(0, WIDTH)[None, :]
-    valid = (head < HEADS) & (d < SIZE)
-    row = source + head.to(tl.int64) * head_stride
-    x = tl.load(row + d, valid).to(tl.float32)
+    """Returns this program's tile of one token in float32, with the bias added and then rotated."""
+    head = tl.program_id(1) * TILE.height + tl.arange(0, TILE.height)[:, None]
+    d = tl.arange(0, TILE.width)[None, :]
+    valid = (head < TILE.heads) & (d < TILE.size)
+    heads = source + head.to(tl.int64) * head_stride
+    x = tl.load(heads + d, valid).to(tl.float32)
     if bias is not None:
-        x += tl.load(bias + head * SIZE + d, valid).to(tl.float32)
+        x += tl.load(bias + head * TILE.size + d, valid).to(tl.float32)
+
     if ROTATION is not None:
-        DIM: tl.constexpr = ROTATION[0]
-        r = d - (SIZE - DIM if ROTATION[2] else 0)
-        turns = (r >= 0) & (r < DIM)
-        if ROTATION[1]:
-            leads = r < DIM // 2
-            pair, partner = tl.where(leads, r, r - DIM // 2), tl.where(leads, d + DIM // 2, d - DIM // 2)
+        HALF: tl.constexpr = ROTATION.dim // 2
+        FIRST: tl.constexpr = TILE.size - ROTATION.dim if ROTATION.at_end else 0
+        place = d - FIRST  # among the rotated values
+        rotates = (place >= 0) & (place < ROTATION.dim)
+        # Each value turns together with a partner, and the one that leads is the pair's real part.
+        if ROTATION.neox:
+            leads = place < HALF
+            angle = tl.where(leads, place, place - HALF)
+            partner = tl.where(leads, d + HALF, d - HALF)
         else:
-            leads = r % 2 == 0
-            pair, partner = r // 2, tl.where(leads, d + 1, d - 1)
-        other = tl.load(row + partner, valid & turns).to(tl.float32)
+            leads = place % 2 == 0
+            angle = place // 2
+            partner = tl.where(leads, d + 1, d - 1)
+        other = tl.load(heads + partner, valid & rotates).to(tl.float32)
         if bias is not None:
-            other += tl.load(bias + head * SIZE + partner, valid & turns).to(tl.float32)
-        cos, sin = tl.load(table + token * DIM + pair, turns), tl.load(table + token * DIM + DIM // 2 + pair, turns)
-        x = tl.where(turns, x * cos + other * tl.where(leads, -sin, sin), x)
+            other += tl.load(bias + head * TILE.size + partner, valid & rotates).to(tl.float32)
+        cos = tl.load(table + token * ROTATION.dim + angle, rotates)
+        sin = tl.load(table + token * ROTATION.dim + HALF + angle, rotates)
+        x = tl.where(rotates, x * cos + other * tl.where(leads, -sin, sin), x)
     return x
 
 
@@ -172,22 +256,22 @@ def _store(
     out: tl.tensor,
     pool: tl.tensor,
     token: tl.tensor,
-    where: tl.tensor,  # the token's offset in the pool; negative to skip it
-    head_stride: tl.tensor,
+    pool_offset: tl.tensor,
+    pool_head_stride: tl.tensor,
     scale: tl.tensor,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    head = tl.program_id(1) * x.shape[0] + tl.arange(0, x.shape[0])[:, None]
-    d = tl.arange(0, x.shape[1])[None, :]
-    valid = (head < HEADS) & (d < SIZE)
+    """Stores a tile in `out` as it is, and in `pool`, where it is quantised if that has 8 bits."""
+    head = tl.program_id(1) * TILE.height + tl.arange(0, TILE.height)[:, None]
+    d = tl.arange(0, TILE.width)[None, :]
+    valid = (head < TILE.heads) & (d < TILE.size)
     if out is not None:
-        tl.store(out + (token * HEADS + head) * SIZE + d, x, valid)
+        tl.store(out + (token * TILE.heads + head) * TILE.size + d, x, valid)
     if pool is not None:
         if pool.dtype.element_ty == tl.int8:
             x = tl.clamp(tl.div_rn(x, scale), -128.0, 127.0)
-            x = (x + 12582912.0) - 12582912.0  # adding 1.5 * 2**23 rounds to the nearest even integer
+            x = (x + 12582912.0) - 12582912.0  # Adding 1.5 * 2**23 rounds to the nearest integer, ties to even.
         elif pool.dtype.element_ty == tl.float8e4nv:
             x = tl.clamp(tl.div_rn(x, scale), -448.0, 448.0, tl.PropagateNan.ALL)
-        target = pool + where + head.to(tl.int64) * head_stride + d
-        tl.store(target, x.to(pool.dtype.element_ty), valid & (where >= 0))
+        target = pool + pool_offset + head.to(tl.int64) * pool_head_stride + d
+        tl.store(target, x.to(pool.dtype.element_ty), valid & (pool_offset >= 0))

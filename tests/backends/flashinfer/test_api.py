@@ -20,7 +20,7 @@ import attnmux
 from attnmux import FlashInferAttention, MLAParams, PositionalEmbeddingParams, QuantConfig
 from attnmux.backends.flashinfer import routes
 from attnmux.cli import warmup
-from attnmux.forward.costs import Card
+from attnmux.routing.card import Card
 from tests.helpers import make_cache, make_metadata
 
 DEEPSEEK = MLAParams(1536, 512, 64, 128, 128)
@@ -155,13 +155,11 @@ def test_run_reads_the_mask_that_we_pack(library, cached, function):
 def test_our_run_gives_the_kernel_what_the_wrappers_own_would(library, monkeypatch, name):
     ours, compared = library.private.run, set()
 
-    def both(wrapper, qkv, page_lists, out, lse, mask, slopes, scale, overlap):
-        q, *kv = qkv
-        scales = {"k_scale": scale / wrapper._sm_scale} if page_lists else {}
-        wrapper.run(
-            q, *([tuple(kv)] if page_lists else kv), out=out, lse=lse, return_lse=True, enable_pdl=overlap, **scales
-        )
-        ours(wrapper, qkv, page_lists, out, lse, mask, slopes, scale, overlap)
+    def both(wrapper, q, k, v, paged_keys, out, lse, mask, slopes, scale, overlap):
+        scales = {"k_scale": scale / wrapper._sm_scale} if paged_keys else {}
+        kv = [(k, v)] if paged_keys else [k, v]
+        wrapper.run(q, *kv, out=out, lse=lse, return_lse=True, enable_pdl=overlap, **scales)
+        ours(wrapper, q, k, v, paged_keys, out, lse, mask, slopes, scale, overlap)
         theirs, got = ({name: value for name, (_, value) in bound(call).items()} for call in library.calls[-2:])
         if slopes is None:
             theirs = {name: None if name == "maybe_alibi_slopes" else value for name, value in theirs.items()}

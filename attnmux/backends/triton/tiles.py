@@ -1,0 +1,88 @@
+"""The shape of the Triton kernel's thread block for each size of segment, and what such a block costs."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from attnmux.arrays import next_power_of_2
+from attnmux.forward.segments import Group
+from attnmux.metadata.params import PlanParams
+from attnmux.routing.card import Card
+from attnmux.routing.costs import KernelProfile
+
+# The names that `Group.kernel` takes, by a segment's (query, head) pairs for one KV head.
+DECODE = "triton decode"  # up to 16
+SHORT = "triton short"  # up to 64
+PREFILL = "triton prefill"
+
+_profile = partial(KernelProfile, packs_heads=True, merge_ns=1.0)
+_small = partial(_profile, tile=16, resident=2, disorder=0.15, min_split=64)
+_medium = partial(_profile, tile=64, resident=2, setup_us=3.5, disorder=0.2, merge_setup_us=3.0)
+_large = partial(_profile, tile=128, resident=1, shared_ns=0.0, setup_us=4.7, disorder=0.2, merge_setup_us=3.0)
+
+# These go by the tile, and were fitted to timings on an H100. Some are only estimated from their neighbours.
+_PROFILES = {
+    16: _small(alone_ns=11.7, shared_ns=9.0, setup_us=2.1),
+    64: _medium(alone_ns=25.0, shared_ns=15.0),  # estimated
+    128: _large(alone_ns=18.4),
+}
+_PROFILES_8_BIT = {
+    16: _small(alone_ns=16.8, shared_ns=8.0, setup_us=3.1),
+    64: _medium(alone_ns=32.0, shared_ns=20.0),  # estimated
+    128: _large(alone_ns=26.0),  # estimated
+}
+
+
+class TileShape(NamedTuple):
+    """A thread block of the kernel."""
+
+    pairs: int  # (query, head) pairs
+    keys: int  # in each turn of its loop
+    warps: int
+    stages: int  # of Triton's software pipeline
+
+
+def tile_shape(group: Group, params: PlanParams, card: Card) -> TileShape:
+    """Returns the shape for a routed group, sized to keep a block's keys and values within shared memory."""
+    is_decode = group.kernel == DECODE
+    width = next_power_of_2(params.head_dim)
+    if params.dtype == torch.float32:
+        pairs = 16 if is_decode or width > 128 else 32
+        return TileShape(pairs=pairs, keys=32, warps=4, stages=2)
+    if width > 128 or not card.hopper:
+        pairs = 16 if is_decode else 64
+        stages = 3 if card.hopper else 2
+        return TileShape(pairs=pairs, keys=32, warps=4, stages=stages)
+
+    if is_decode:
+        if params.kv_dtype == torch.int8 or width != params.head_dim:
+            # Converting or padding takes instructions, which more blocks hide better.
+            return TileShape(pairs=16, keys=64, warps=2, stages=3)
+        return TileShape(pairs=16, keys=128, warps=4, stages=2)
+    if group.kernel == SHORT:
+        return TileShape(pairs=64, keys=64, warps=4, stages=3)
+    # Looking up pages takes two of the stages. Masks and biases would be staged too, and need the room.
+    if group.source == "pages" and params.mask != "custom" and params.bias != "relative":
+        return TileShape(pairs=128, keys=64, warps=8, stages=5)
+    return TileShape(pairs=128, keys=64, warps=8, stages=3)
+
+
+def tile_profile(group: Group, params: PlanParams, card: Card) -> KernelProfile:
+    """Returns the costs of the block that `tile_shape` gives this group."""
+    tile = tile_shape(group, params, card).pairs
+    if params.dtype == torch.float32:
+        return KernelProfile(
+            tile=tile,
+            packs_heads=True,
+            resident=2,
+            alone_ns=10.0 * tile,
+            shared_ns=5.0 * tile,
+            setup_us=1.5,
+            disorder=0.2,
+            merge_ns=2.0,
+            min_split=64,
+        )
+    if params.quantized:
+        return _PROFILES_8_BIT[tile]
+    return _PROFILES[tile]
