@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,9 +10,18 @@ from torch import Tensor
 from attnmux import AttentionBackend, AttentionMetadata
 from attnmux.testing.spec import Layer
 
+LayerFactory: TypeAlias = Callable[..., AttentionBackend]
 
-def build_layers(factory: Callable[..., AttentionBackend], index: int, layer: Layer) -> list[AttentionBackend]:
-    """The layer objects for context rows and for the others. Only MLA has two."""
+
+class BackendLayers(NamedTuple):
+    """The layer objects for context rows and for the others. Only under MLA are they two objects."""
+
+    context: AttentionBackend
+    generation: AttentionBackend
+
+
+def build_layers(factory: LayerFactory, index: int, layer: Layer) -> BackendLayers:
+    """Builds what stands for one of a scenario's layers. The factory is given only the options that are set."""
     options = {
         "quant_config": layer.quant,
         "q_scaling": layer.q_scaling,
@@ -25,23 +34,31 @@ def build_layers(factory: Callable[..., AttentionBackend], index: int, layer: La
         "batch_invariant": layer.batch_invariant or None,
     }
     options = {name: value for name, value in options.items() if value is not None}
-    shapes = [layer.cache_shape]
-    if layer.mla:
-        shapes.insert(0, (layer.heads, layer.mla.qk_nope_head_dim + layer.mla.qk_rope_head_dim))
-    return [
-        factory(layer_idx=index, num_heads=layer.heads, head_dim=size, num_kv_heads=kv_heads, **options)
-        for kv_heads, size in shapes
-    ]
+
+    def build(kv_heads: int, head_dim: int) -> AttentionBackend:
+        return factory(layer_idx=index, num_heads=layer.heads, head_dim=head_dim, num_kv_heads=kv_heads, **options)
+
+    if layer.mla is None:
+        both = build(layer.kv_heads, layer.head_dim)
+        return BackendLayers(context=both, generation=both)
+    return BackendLayers(
+        context=build(layer.heads, layer.mla.qk_nope_head_dim + layer.mla.qk_rope_head_dim),
+        generation=build(*layer.cache_shape),
+    )
 
 
 class Result(NamedTuple):
+    """What a `LayerCall` returned."""
+
     out: Tensor
     lse: Tensor
-    again: Tensor | None  # the output of a second call, without the log-sum-exp
+    again: Tensor | None  # The output of a second call, which did not ask for the LSE.
 
 
 @dataclass
-class Call:
+class LayerCall:
+    """A call of `forward` that lacks only its metadata. With `repeat` it is made twice."""
+
     layer: AttentionBackend
     arguments: dict[str, Any]
     repeat: bool
@@ -49,38 +66,36 @@ class Call:
     def __call__(self, metadata: AttentionMetadata) -> Result:
         forward: Callable[..., Any] = self.layer.forward
         options = dict(self.arguments)
-        q, k, v = (options.pop(name) for name in "qkv")
+        q = options.pop("q")
+        k = options.pop("k")
+        v = options.pop("v")
         out, lse = forward(q, k, v, metadata, return_lse=True, **options)
+        if not self.repeat:
+            return Result(out, lse, again=None)
         options.pop("output", None)
-        return Result(out, lse, forward(q, k, v, metadata, **options) if self.repeat else None)
+        return Result(out, lse, again=forward(q, k, v, metadata, **options))
 
     def tensors(self) -> dict[str, Tensor]:
+        """The arguments that are tensors, by name."""
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
 
 
 class Graph:
     """Captures `calls` once, on padding alone. A CPU has no graphs, so there a replay makes the calls again."""
 
-    def __init__(self, calls: Sequence[Call], metadata: AttentionMetadata, device: torch.device) -> None:
+    def __init__(self, calls: Sequence[LayerCall], metadata: AttentionMetadata, device: torch.device) -> None:
         self.calls = calls
         self.metadata = metadata
-        self._graph = None
+        self._graph: torch.cuda.CUDAGraph | None = None
         if device.type != "cuda":
             self._results = self._run()
             return
-        stream = torch.cuda.Stream(device)
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
-            self._run()
-        torch.cuda.current_stream(device).wait_stream(stream)
+        self._warm_up(device)
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             self._results = self._run()
 
-    def _run(self) -> list[Result]:
-        return [call(self.metadata) for call in self.calls]
-
-    def replay(self, calls: Sequence[Call]) -> list[Result]:
+    def replay(self, calls: Sequence[LayerCall]) -> list[Result]:
         """Runs the captured calls on the tensors of `calls`."""
         for captured, call in zip(self.calls, calls, strict=True):
             for name, tensor in call.tensors().items():
@@ -89,3 +104,14 @@ class Graph:
             return self._run()
         self._graph.replay()
         return self._results
+
+    def _warm_up(self, device: torch.device) -> None:
+        """Plans and compiles on a side stream, as torch's recipe for a capture does."""
+        stream = torch.cuda.Stream(device)
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            self._run()
+        torch.cuda.current_stream(device).wait_stream(stream)
+
+    def _run(self) -> list[Result]:
+        return [call(self.metadata) for call in self.calls]

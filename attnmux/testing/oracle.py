@@ -30,35 +30,48 @@ def reference_attention(
     bias: Callable[[Tensor], Tensor] | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attends `q [n, heads, size]` over `k, v [s, kv_heads, size]`; returns `[n, heads, size]` and lse `[n, heads]`.
+    """Attends one request's queries over its keys. The query at `t` sees the key at `s` if every rule allows it.
 
-    `positions` places the queries among the keys; by default they are the last `n`. A key is visible when every rule
-    allows it. `mask [n, s]` replaces the causal rule. `star` is the block size and the anchor size. The first
-    `sink_tokens` keys count towards the window and never leave it; they meet `sink_q` in place of `q`, if given.
-    `bias` maps the distances `s - t` to `[heads, n, s]`. `sinks` is one more logit per head, which has no value.
+    Args:
+        q: The queries, `[queries, heads, size]`.
+        k: All of the request's keys, `[keys, kv_heads, size]`.
+        v: Their values, `[keys, kv_heads, value size]`.
+        positions: Each query's `t`. By default the queries stand at the last keys.
+        scale: The factor on the logits, by default `1 / sqrt(size)`.
+        causal: Whether keys with `s > t` are hidden.
+        mask: A boolean `[queries, keys]` matrix, which replaces the causal rule.
+        window: Hides keys with `abs(t - s) >= window`.
+        chunk: Hides keys with `s // chunk != t // chunk`.
+        star: Star's block size and anchor size. A query sees its own block and the anchor.
+        sink_tokens: So many leading keys count towards the window and never leave it.
+        sink_q: The queries that meet those keys, if they are not `q`.
+        soft_cap: Turns a logit `x` into `soft_cap * tanh(x / soft_cap)`.
+        bias: Maps the distances `s - t` to a `[heads, queries, keys]` bias on the logits.
+        sinks: One more logit for each head, which has no value.
+
+    Returns:
+        The output, `[queries, heads, value size]`, and the log-sum-exp (LSE), `[queries, heads]`, both in float64.
     """
-    count, heads, size = q.shape
-    total, kv_heads, value_size = v.shape
-    s = torch.arange(total, device=q.device)
+    num_queries, heads, size = q.shape
+    num_keys, _, value_size = v.shape
     if positions is None:
-        positions = torch.arange(total - count, total, device=q.device)
+        positions = torch.arange(num_keys - num_queries, num_keys, device=q.device)
     positions = torch.as_tensor(positions, device=q.device)
-    scale = size**-0.5 if scale is None else scale
-    keys, values = k.double().permute(1, 2, 0), v.double().transpose(0, 1)
+    if scale is None:
+        scale = size**-0.5
+    k = k.double()
+    v = v.double()
+    s = torch.arange(num_keys, device=q.device)
 
-    def products(queries: Tensor, keys: Tensor) -> Tensor:
-        grouped = queries.double().transpose(0, 1).reshape(kv_heads, -1, size)
-        return (grouped @ keys).view(heads, len(queries), keys.shape[2]) * scale
-
-    out = q.new_empty((count, heads, value_size), dtype=torch.float64)
-    lse = q.new_empty((count, heads), dtype=torch.float64)
-    stride = max(1, _LOGITS_AT_ONCE // (heads * max(total, 1)))
-    for start in range(0, count, stride):
-        part = slice(start, start + stride)
+    out = q.new_empty((num_queries, heads, value_size), dtype=torch.float64)
+    lse = q.new_empty((num_queries, heads), dtype=torch.float64)
+    queries_at_once = max(1, _LOGITS_AT_ONCE // (heads * max(num_keys, 1)))
+    for start in range(0, num_queries, queries_at_once):
+        part = slice(start, start + queries_at_once)
         t = positions[part, None]
-        logits = products(q[part], keys)
+        logits = _products(q[part], k) * scale
         if sink_q is not None:
-            logits[..., :sink_tokens] = products(sink_q[part], keys[..., :sink_tokens])
+            logits[..., :sink_tokens] = _products(sink_q[part], k[:sink_tokens]) * scale
         if soft_cap is not None:
             logits = soft_cap * torch.tanh(logits / soft_cap)
         if bias is not None:
@@ -76,24 +89,52 @@ def reference_attention(
             block, anchor = star
             logits.masked_fill_((s >= anchor) & (s // block != t // block), -math.inf)
 
-        denominator = logits.logsumexp(-1)
-        if sinks is not None:
-            denominator = torch.logaddexp(denominator, sinks.double()[:, None])
-        weights = (logits - denominator.nan_to_num(nan=math.nan, neginf=0)[..., None]).exp()
-        mixed = weights.view(kv_heads, heads // kv_heads * len(t), total) @ values
-        out[part] = mixed.view(heads, len(t), value_size).transpose(0, 1)
-        lse[part] = denominator.T
+        out[part], lse[part] = _softmax_average(logits, v, sinks)
     return out, lse
 
 
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """The `[heads, queries, keys]` dot products of each query head with its KV head."""
+    num_queries, heads, size = q.shape
+    num_keys, kv_heads, _ = k.shape
+    grouped = q.double().transpose(0, 1).reshape(kv_heads, -1, size)
+    return (grouped @ k.permute(1, 2, 0)).view(heads, num_queries, num_keys)
+
+
+def _softmax_average(logits: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output and the LSE for `[heads, queries, keys]` logits."""
+    heads, num_queries, num_keys = logits.shape
+    _, kv_heads, value_size = v.shape
+    lse = logits.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double()[:, None])
+    # A query that sees nothing has an LSE of -inf. Subtracting 0 in its place gives weights of 0, and not NaN.
+    weights = (logits - lse.nan_to_num(nan=math.nan, neginf=0)[..., None]).exp()
+    grouped = weights.view(kv_heads, heads // kv_heads * num_queries, num_keys)
+    out = (grouped @ v.transpose(0, 1)).view(heads, num_queries, value_size)
+    return out.transpose(0, 1), lse.T
+
+
 def relative_error(out: Tensor, ref: Tensor) -> float:
-    """The worst `|out - ref| / |ref|` of any token. It is infinite for a NaN, or where only `ref` is zero."""
+    """Measures a result against the oracle's.
+
+    Args:
+        out: The result, with one entry for each token.
+        ref: The oracle's result. Each token's entry is flattened, so its shape may differ.
+
+    Returns:
+        The worst `|out - ref| / |ref|` of any token. It is infinite for a NaN, or where only `ref` is zero.
+
+    Raises:
+        ValueError: The two differ in their tokens, or in the size of a token's entry.
+    """
     return float(output_error(out, ref))
 
 
 def output_error(out: Tensor, ref: Tensor) -> Tensor:
-    """`relative_error`, left on the device."""
-    out, ref = out.double().flatten(1), ref.double().flatten(1)
+    """The same as `relative_error`, but left on the device."""
+    out = out.double().flatten(1)
+    ref = ref.double().flatten(1)
     if out.shape != ref.shape:
         raise ValueError(f"cannot compare shapes {list(out.shape)} and {list(ref.shape)}")
     distance = (out - ref).norm(dim=1)
@@ -101,10 +142,13 @@ def output_error(out: Tensor, ref: Tensor) -> Tensor:
 
 
 def lse_error(lse: Tensor, ref: Tensor) -> Tensor:
-    """The like for a log-sum-exp. Values below 1 count as 1, since its zero is arbitrary; `-inf` must be exact."""
+    """The relative error of an LSE. Values below 1 count as 1, since its zero is arbitrary; `-inf` must be exact."""
     distance = torch.where(lse == ref, 0, lse - ref).norm(dim=1)
-    return _worst(distance / ref.nan_to_num(neginf=0).abs().clamp(min=1).norm(dim=1))
+    magnitude = ref.nan_to_num(neginf=0).abs().clamp(min=1).norm(dim=1)
+    return _worst(distance / magnitude)
 
 
 def _worst(errors: Tensor) -> Tensor:
-    return errors.max().nan_to_num(nan=math.inf, posinf=math.inf) if len(errors) else errors.new_zeros(())
+    if not len(errors):
+        return errors.new_zeros(())
+    return errors.max().nan_to_num(nan=math.inf, posinf=math.inf)

@@ -1,4 +1,4 @@
-"""The oracle's positional encodings, in float64."""
+"""The oracle's positional encodings, in float64. No backend shares this code."""
 
 import math
 from functools import lru_cache
@@ -13,53 +13,76 @@ from attnmux.device import upload
 
 
 def rotate(x: Tensor, rope: RopeParams, is_neox: bool, positions: Tensor, lengths: list[int]) -> Tensor:
-    """Rotates the first `rope.dim` values of `x [tokens, heads, size]`.
+    """Applies RoPE, as a multiplication of complex numbers.
 
-    `positions` is `[3, tokens]`: time, height and width. `lengths` has the length of each token's row.
+    Args:
+        x: `[tokens, heads, size]`. The first `rope.dim` values of each head are rotated.
+        rope: The frequencies.
+        is_neox: Whether value `i` pairs with `i + dim / 2`, and not with its neighbour.
+        positions: `[3, tokens]`: time, height and width.
+        lengths: The length of each token's request.
+
+    Returns:
+        A rotated float64 copy of `x`.
     """
     half = rope.dim // 2
-    distinct, which = np.unique(np.array(lengths, np.int64), return_inverse=True)
-    table = np.array([_frequencies(rope, int(length)) for length in distinct]).reshape(-1, half)
-    axis = np.repeat(np.arange(3), rope.mrope_section or (half, 0, 0))
-    angles = positions[upload(axis, x.device)].T * upload(table[which], x.device)
+    distinct_lengths, which = np.unique(np.array(lengths, np.int64), return_inverse=True)
+    frequencies = np.array([_frequencies(rope, int(length)) for length in distinct_lengths]).reshape(-1, half)
+    axis_of_frequency = np.repeat(np.arange(3), rope.mrope_section or (half, 0, 0))
+    angles = positions[upload(axis_of_frequency, x.device)].T * upload(frequencies[which], x.device)
     turn = torch.complex(angles.cos(), angles.sin())[:, None] * _magnitude(rope)
 
-    first, second = (slice(half), slice(half, rope.dim)) if is_neox else (slice(0, rope.dim, 2), slice(1, rope.dim, 2))
+    if is_neox:
+        real = slice(0, half)
+        imaginary = slice(half, rope.dim)
+    else:
+        real = slice(0, rope.dim, 2)
+        imaginary = slice(1, rope.dim, 2)
     result = x.to(torch.float64, copy=True)
-    turned = torch.complex(result[..., first], result[..., second]) * turn
-    result[..., first], result[..., second] = turned.real, turned.imag
+    turned = torch.complex(result[..., real], result[..., imaginary]) * turn
+    result[..., real] = turned.real
+    result[..., imaginary] = turned.imag
     return result
 
 
 def _frequencies(rope: RopeParams, length: int) -> NDArray[np.float64]:
-    dim, factor, theta = rope.dim, rope.scale, rope.theta
-    longest, original = rope.max_positions or 0, rope.original_max_positions or 0
+    longest = rope.max_positions or 0
+    original = rope.original_max_positions or 0
+    theta = rope.theta
     if rope.scale_type == "dynamic" and length > longest:
-        theta *= (factor * length / longest - factor + 1) ** (dim / (dim - 2))
-    index = np.arange(dim // 2, dtype=np.float64)
-    result: NDArray[np.float64] = theta ** (-2 * index / dim)
+        theta *= (rope.scale * length / longest - rope.scale + 1) ** (rope.dim / (rope.dim - 2))
+    result: NDArray[np.float64] = theta ** (-2 * np.arange(rope.dim // 2, dtype=np.float64) / rope.dim)
     if rope.scale_type == "linear":
-        result /= factor
+        result /= rope.scale
     elif rope.scale_type == "llama3":
-        low, high = rope.low_freq_factor, rope.high_freq_factor
-        kept = np.clip((original * result / math.tau - low) / (high - low), 0, 1)
-        result *= kept + (1 - kept) / factor
+        turns = original * result / math.tau
+        kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
+        result *= kept + (1 - kept) / rope.scale
     elif rope.scale_type == "yarn":
-        low, high = (
-            dim * math.log(original / (math.tau * turns)) / (2 * math.log(theta))
-            for turns in (rope.beta_fast, rope.beta_slow)
-        )
-        if rope.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, dim - 1)
-        ramp = np.clip((index - low) / (high - low or 1e-3), 0, 1)
-        result *= 1 - ramp + ramp / factor
+        ramp = _yarn_ramp(rope, original)
+        result *= 1 - ramp + ramp / rope.scale
     elif rope.scale_type == "longrope":
         result /= np.array(rope.long_factor if length > original else rope.short_factor)
     return result
 
 
+def _yarn_ramp(rope: RopeParams, original: int) -> NDArray[np.float64]:
+    """For each frequency, 0 if YaRN keeps it, 1 if it divides it by the scale, or a value in between."""
+
+    def index_with(turns: float) -> float:
+        return rope.dim * math.log(original / (math.tau * turns)) / (2 * math.log(rope.theta))
+
+    low = max(index_with(rope.beta_fast), 0)
+    high = min(index_with(rope.beta_slow), rope.dim - 1)
+    if rope.truncate:
+        low = math.floor(low)
+        high = math.ceil(high)
+    index = np.arange(rope.dim // 2, dtype=np.float64)
+    return np.clip((index - low) / (high - low or 1e-3), 0, 1)
+
+
 def _magnitude(rope: RopeParams) -> float:
+    """The factor on the cosines and sines."""
     if rope.scale_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
@@ -67,31 +90,42 @@ def _magnitude(rope: RopeParams) -> float:
     if rope.scale_type == "yarn":
         growth = 0.1 * math.log(max(rope.scale, 1))
         return (growth * rope.mscale + 1) / (growth * rope.mscale_all_dim + 1)
-    longest, original = rope.max_positions or 1, rope.original_max_positions or 1
-    return math.sqrt(1 + math.log(max(longest / original, 1)) / math.log(original))
+    original = rope.original_max_positions or 1
+    stretch = max((rope.max_positions or 1) / original, 1)
+    return math.sqrt(1 + math.log(stretch) / math.log(original))
 
 
 def alibi_slopes(heads: int) -> list[float]:
-    """A geometric series for the largest power of two; further heads take the values in between."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = [*range(1, whole + 1), *(i + 0.5 for i in range(heads - whole))]
-    return [2 ** (-8 * step / whole) for step in steps]
+    """ALiBi's slopes: a geometric series for the largest power of two, and values in between for further heads."""
+    power_of_two = 1 << (heads.bit_length() - 1)
+    steps = [*range(1, power_of_two + 1), *(i + 0.5 for i in range(heads - power_of_two))]
+    return [2 ** (-8 * step / power_of_two) for step in steps]
 
 
 def t5_buckets(distance: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
     """The bucket of each `s - t`: one for each short distance, then logarithmically wider ones."""
-    buckets //= 1 + bidirectional
-    magnitude = distance.abs() if bidirectional else (-distance).clamp(min=0)
-    result = upload(np.array(_bucket_table(buckets, max_distance)), distance.device)[magnitude.clamp(max=max_distance)]
-    return result + buckets * (distance > 0) if bidirectional else result
+    if not bidirectional:
+        return _one_sided_buckets((-distance).clamp(min=0), buckets, max_distance)
+    per_side = buckets // 2
+    return _one_sided_buckets(distance.abs(), per_side, max_distance) + per_side * (distance > 0)
+
+
+def _one_sided_buckets(magnitude: Tensor, buckets: int, max_distance: int) -> Tensor:
+    table = upload(np.array(_bucket_table(buckets, max_distance)), magnitude.device)
+    return table[magnitude.clamp(max=max_distance)]
 
 
 @lru_cache
 def _bucket_table(buckets: int, max_distance: int) -> list[int]:
     exact = buckets // 2
     wide = buckets - exact
-    # In integers, so that no rounding moves a distance that lies on an edge: (n / exact)**wide >= (max / exact)**j.
-    return [
-        n if n < exact else exact + sum(n**wide * exact**j >= max_distance**j * exact**wide for j in range(1, wide))
-        for n in range(max_distance + 1)
-    ]
+    table = []
+    for n in range(max_distance + 1):
+        if n < exact:
+            table.append(n)
+            continue
+        # Distance n has passed edge j if (n / exact)**wide >= (max_distance / exact)**j. The test is made in integers,
+        # so that no rounding moves a distance that lies on an edge.
+        edges_passed = sum(n**wide * exact**j >= max_distance**j * exact**wide for j in range(1, wide))
+        table.append(exact + edges_passed)
+    return table

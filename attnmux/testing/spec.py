@@ -1,16 +1,57 @@
 """A scenario as plain data: some layers, a cache, and what happens to the requests."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantConfig
+from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantAlgo, QuantConfig
+
+Mask: TypeAlias = Literal["causal", "full", "custom"]
+Layout: TypeAlias = Literal["flat", "heads", "strided", "fused"]
+Tables: TypeAlias = Literal["manager", "lists", "host", "device"]
+Kind: TypeAlias = Literal["context", "query", "generation"]
+
+# This is also the order in which Star and MLA need a step's rows.
+KINDS: tuple[Kind, ...] = ("context", "query", "generation")
+
+_T = TypeVar("_T")
+
+
+class CacheShape(NamedTuple):
+    """The shape of one token's key in the cache."""
+
+    kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
 class Layer:
-    """How one layer is built and called. With `mla` it stands for both of MLA's layers, which set their own sizes."""
+    """How one layer is built and called. The runner draws the masks, the sinks and the biases that it asks for.
+
+    Args:
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads.
+        head_dim: The size of a head.
+        quant: The layer's `quant_config`.
+        q_scaling: Its `q_scaling`.
+        softmax_scale: Its `softmax_scale`.
+        position: Its `pos_embd_params`.
+        mla: Its `mla_params`. They make this stand for both of MLA's layers, which set their own sizes.
+        soft_cap: Its `logits_soft_cap`.
+        sink_tokens: Its `sink_token_length`.
+        chunk: Its `attention_chunk_size`.
+        batch_invariant: Its `batch_invariant`.
+        mask: The kind of mask that `forward` is given.
+        window: The `attention_window_size` that `forward` is given.
+        sinks: Whether `forward` is given `attention_sinks`.
+        qkv_bias: Whether it is given a `qkv_bias`.
+        out_scale: The `out_scale` that it is given, which makes the output FP8.
+        own_output: Whether it is given an `output` tensor to write into.
+        layout: How the inputs lie in memory: as `[tokens, heads * size]` ("flat"), as `[tokens, heads, size]`
+            ("heads"), as views into wider tensors ("strided"), or as one QKV tensor ("fused").
+    """
 
     heads: int = 4
     kv_heads: int = 2
@@ -24,36 +65,52 @@ class Layer:
     sink_tokens: int | None = None
     chunk: int | None = None
     batch_invariant: bool = False
-    # The arguments of forward. The runner draws the masks, the sinks and the biases.
-    mask: Literal["causal", "full", "custom"] = "causal"
+    mask: Mask = "causal"
     window: int | None = None
     sinks: bool = False
     qkv_bias: bool = False
     out_scale: float | None = None
     own_output: bool = False
-    layout: Literal["flat", "heads", "strided", "fused"] = "flat"
+    layout: Layout = "flat"
 
     @property
     def rotates(self) -> bool:
+        """Whether the layer applies RoPE."""
         return self.position is not None and self.position.rope is not None
 
     def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        algo = self.quant.kv_cache_quant_algo if self.quant else None
-        return dtype if algo is None else torch.int8 if algo == "INT8" else torch.float8_e4m3fn
+        """Gives the dtype of the layer's cache.
+
+        Args:
+            dtype: The dtype of the layer's inputs.
+
+        Returns:
+            The 8-bit dtype that `quant` names, or else `dtype`.
+        """
+        if self.quant is None or self.quant.kv_cache_quant_algo is None:
+            return dtype
+        if self.quant.kv_cache_quant_algo == QuantAlgo.INT8:
+            return torch.int8
+        return torch.float8_e4m3fn
 
     @property
-    def cache_shape(self) -> tuple[int, int]:
+    def cache_shape(self) -> CacheShape:
         """The heads and the head size of one cached token."""
-        return (1, self.mla.kv_lora_rank + self.mla.qk_rope_head_dim) if self.mla else (self.kv_heads, self.head_dim)
-
-
-Kind: TypeAlias = Literal["context", "query", "generation"]
-KINDS: tuple[Kind, ...] = ("context", "query", "generation")
+        if self.mla:
+            return CacheShape(1, self.mla.kv_lora_rank + self.mla.qk_rope_head_dim)
+        return CacheShape(self.kv_heads, self.head_dim)
 
 
 @dataclass(frozen=True)
 class Row:
-    """A request's part in a step. Only cross attention gives `kv_tokens`."""
+    """One request's new tokens in a step.
+
+    Args:
+        request: The request's id. One that is not known yet starts here.
+        tokens: The number of new queries.
+        kind: "context", "query" or "generation".
+        kv_tokens: The number of new keys in cross attention, and None in self attention.
+    """
 
     request: int
     tokens: int = 1
@@ -62,17 +119,29 @@ class Row:
 
     @property
     def new_keys(self) -> int:
+        """How many keys the row adds to its request."""
         return self.tokens if self.kv_tokens is None else self.kv_tokens
 
 
 @dataclass(frozen=True)
 class Step:
+    """Runs every layer on one batch.
+
+    Args:
+        rows: The batch.
+    """
+
     rows: tuple[Row, ...]
 
 
 @dataclass(frozen=True)
 class Fill:
-    """Starts a request with a random history, written straight into its pages."""
+    """Starts a request with a random history, which is written straight into its pages.
+
+    Args:
+        request: The new request's id.
+        tokens: The length of its history.
+    """
 
     request: int
     tokens: int
@@ -80,13 +149,25 @@ class Fill:
 
 @dataclass(frozen=True)
 class Fork:
+    """Starts a request that shares another's history.
+
+    Args:
+        parent: The id of the request that has the history.
+        child: The new request's id.
+    """
+
     parent: int
     child: int
 
 
 @dataclass(frozen=True)
 class Reorder:
-    """`requests[b]` continues the history of `requests[parents[b]]`."""
+    """Exchanges histories among beams.
+
+    Args:
+        requests: The beams' ids.
+        parents: `requests[b]` continues the history of `requests[parents[b]]`.
+    """
 
     requests: tuple[int, ...]
     parents: tuple[int, ...]
@@ -94,12 +175,25 @@ class Reorder:
 
 @dataclass(frozen=True)
 class Rewind:
+    """Drops a request's latest tokens.
+
+    Args:
+        request: The request's id.
+        tokens: How many to drop.
+    """
+
     request: int
     tokens: int
 
 
 @dataclass(frozen=True)
 class Free:
+    """Ends a request.
+
+    Args:
+        request: The request's id.
+    """
+
     request: int
 
 
@@ -108,10 +202,27 @@ Event: TypeAlias = Step | Fill | Fork | Reorder | Rewind | Free
 
 @dataclass(frozen=True)
 class Scenario:
-    """Inputs are drawn from `seed`. A layer that is None has no attention.
+    """Everything that `run_scenario` needs besides a backend.
 
-    `tables` is "manager" for `metadata.step`, or how the caller's own page tables go to an explicit `prepare`.
-    With `graph_batch`, each step of generation rows with `1 + draft_tokens` tokens replays one captured graph.
+    Args:
+        name: What reports call it.
+        layers: The model's layers. One that is None has no attention.
+        events: What happens, in order.
+        dtype: The dtype of the inputs.
+        page_size: The tokens in a page.
+        cached: Whether there is a KV cache. Without one, every step stands alone.
+        tables: "manager" runs steps through `metadata.step`. Otherwise the runner keeps block tables of its own, and
+            gives them to `prepare` as "lists", as a "host" array or as a "device" tensor.
+        graph_batch: If set, a CUDA graph of so many rows is captured, and every step that fits it is a replay.
+        draft_tokens: A step fits the graph if all its rows are generation rows of `1 + draft_tokens` tokens.
+        star: Star's block size and anchor size. Backends other than STAR ignore them and attend globally.
+        release_pages: Whether the cache is told the layers' windows, and so releases the pages outside them.
+        position_ids: Whether positions are drawn at random, in place of counting from the cached length.
+        by_phase: Whether the contexts get one call of `forward` and the other rows a second one, as MLA's always do.
+        tp_size: The number of tensor-parallel ranks, which decides ALiBi's slopes.
+        tp_rank: The rank that the layers belong to.
+        repeat: Whether each layer is called a second time, without asking for the LSE.
+        seed: The seed from which the inputs are drawn.
     """
 
     name: str
@@ -120,27 +231,66 @@ class Scenario:
     dtype: torch.dtype = torch.bfloat16
     page_size: int = 16
     cached: bool = True
-    tables: Literal["manager", "lists", "host", "device"] = "manager"
+    tables: Tables = "manager"
     graph_batch: int | None = None
     draft_tokens: int = 0
-    star: tuple[int, int] = (48, 20)  # block and anchor; other backends than STAR attend globally
-    release_pages: bool = False  # tell the cache the layers' windows
-    position_ids: bool = False  # draw them, in place of cached + i
-    by_phase: bool = False  # one call for the contexts and one for the rest, as MLA always has
+    star: tuple[int, int] = (48, 20)
+    release_pages: bool = False
+    position_ids: bool = False
+    by_phase: bool = False
     tp_size: int = 1
     tp_rank: int = 0
-    repeat: bool = True  # call each layer again, without asking for the log-sum-exp
+    repeat: bool = True
     seed: int = 0
 
     @property
     def attention_layers(self) -> dict[int, Layer]:
+        """The layers that have attention, by their index."""
         return {index: layer for index, layer in enumerate(self.layers) if layer is not None}
 
     @property
     def first_layer(self) -> Layer:
-        """It speaks for all in what they share: the cache's kind, dtype and head size."""
+        """The first layer with attention. All layers share its cache's kind, dtype and head size."""
         return next(iter(self.attention_layers.values()))
 
     @property
     def cross(self) -> bool:
-        return any(row.kv_tokens is not None for event in self.events if isinstance(event, Step) for row in event.rows)
+        """Whether the scenario is one of cross attention."""
+        steps = [event for event in self.events if isinstance(event, Step)]
+        return any(row.kv_tokens is not None for step in steps for row in step.rows)
+
+
+def follow(event: Event, state: dict[int, _T], shorten: Callable[[_T, int], _T]) -> None:
+    """Applies a fork, a reorder, a rewind or a free to a dict that has one value for each request.
+
+    Args:
+        event: What happened. A step or a fill is ignored.
+        state: The values by request id. Requests come to share them, so they must never be changed in place.
+        shorten: Gives what is left of a value once so many tokens are rewound.
+    """
+    match event:
+        case Fork(parent, child):
+            state[child] = state[parent]
+        case Reorder(requests, parents):
+            inherited = [state[requests[parent]] for parent in parents]
+            state.update(zip(requests, inherited, strict=True))
+        case Rewind(request, tokens):
+            state[request] = shorten(state[request], tokens)
+        case Free(request):
+            del state[request]
+
+
+def follow_lengths(event: Event, lengths: dict[int, int]) -> None:
+    """Applies any event to the requests' numbers of keys."""
+    if isinstance(event, Fill):
+        lengths[event.request] = event.tokens
+    elif isinstance(event, Step):
+        for row in event.rows:
+            lengths[row.request] = lengths.get(row.request, 0) + row.new_keys
+    else:
+        follow(event, lengths, lambda length, tokens: length - tokens)
+
+
+def kind_order(row: Row) -> int:
+    """The key that sorts a step's rows into contexts, queries and generations."""
+    return KINDS.index(row.kind)

@@ -4,6 +4,9 @@ import torch
 
 from attnmux.testing.spec import Layer
 
+_FLASHINFER_HEAD_DIMS = (64, 128, 256)
+
+# The variants in use, as pairs of a dtype and a head size. None has more than one feature.
 _PLAIN = {(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float16, 64), (torch.float16, 128)}
 _WITH_FEATURE = {
     "fp8": {(torch.bfloat16, 128), (torch.float16, 128)},
@@ -15,19 +18,34 @@ _WITH_FEATURE = {
 
 def needs_rare_kernel(layer: Layer, dtype: torch.dtype) -> bool:
     """Whether FlashInfer could take the layer, but only with a variant outside the few."""
-    position = layer.position.type if layer.position else None
-    cache = layer.cache_dtype(dtype)
-    if dtype == torch.float32 or cache == torch.int8 or position == "relative" or layer.batch_invariant:
+    if not _flashinfer_takes(layer, dtype):
         return False
-    used = {
-        "fp8": cache == torch.float8_e4m3fn,
-        "window": layer.window is not None,
-        "soft_cap": layer.soft_cap is not None,
-        "alibi": position == "alibi",
-    }
-    features = [name for name, is_used in used.items() if is_used]
+    features = _compiled_features(layer, dtype)
     if layer.mla:
         return dtype != torch.bfloat16 or features not in ([], ["fp8"])
-    if layer.head_dim not in (64, 128, 256):
+    if len(features) > 1:
+        return True
+    in_use = _WITH_FEATURE[features[0]] if features else _PLAIN
+    return (dtype, layer.head_dim) not in in_use
+
+
+def _flashinfer_takes(layer: Layer, dtype: torch.dtype) -> bool:
+    if dtype == torch.float32 or layer.cache_dtype(dtype) == torch.int8 or layer.batch_invariant:
         return False
-    return len(features) > 1 or (dtype, layer.head_dim) not in (_WITH_FEATURE[features[0]] if features else _PLAIN)
+    if layer.position is not None and layer.position.type == "relative":
+        return False
+    return layer.mla is not None or layer.head_dim in _FLASHINFER_HEAD_DIMS
+
+
+def _compiled_features(layer: Layer, dtype: torch.dtype) -> list[str]:
+    """The layer's features that FlashInfer compiles into its kernel."""
+    features = []
+    if layer.cache_dtype(dtype) == torch.float8_e4m3fn:
+        features.append("fp8")
+    if layer.window is not None:
+        features.append("window")
+    if layer.soft_cap is not None:
+        features.append("soft_cap")
+    if layer.position is not None and layer.position.type == "alibi":
+        features.append("alibi")
+    return features

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attnmux import QuantConfig
 from attnmux.testing import oracle, reference_attention, relative_error
-from attnmux.testing.catalog import rotary
+from attnmux.testing.parts import rotary
 from attnmux.testing.positions import alibi_slopes, rotate, t5_buckets
 from attnmux.testing.reference import Inputs, ReferenceLayer
 from attnmux.testing.spec import Layer, Row

@@ -10,7 +10,7 @@ import transformers
 
 import attnmux
 from attnmux.testing import TOLERANCES, Layer, relative_error
-from attnmux.testing.catalog import FP8, INT8
+from attnmux.testing.parts import FP8, INT8
 from attnmux.testing.reference import ReferenceLayer
 from attnmux.testing.variants import needs_rare_kernel
 
