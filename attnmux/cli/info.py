@@ -12,38 +12,49 @@ from attnmux.backends.registry import backend_status
 from attnmux.cli.terminal import table
 
 _PACKAGES = ("torch", "numpy", "pydantic", "triton", "flashinfer-python", "transformers")
+_BLANK_LINE = ("", "")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    """Adds nothing, since this subcommand has no options of its own."""
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    versions = {"attnmux": __version__, "python": platform.python_version()}
-    return {
-        "ok": True,
-        "versions": versions | {name: _version(name) for name in _PACKAGES} | {"cuda": torch.version.cuda},
-        "gpus": [_gpu(index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)],
-        "backends": {name: {"available": not why, "reasons": why} for name, why in backend_status().items()},
+    """Reports the installed versions, the GPUs, and what each backend lacks."""
+    versions = {
+        "attnmux": __version__,
+        "python": platform.python_version(),
+        **{name: _version(name) for name in _PACKAGES},
+        "cuda": torch.version.cuda,
     }
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    backends = {name: {"available": not reasons, "reasons": reasons} for name, reasons in backend_status().items()}
+    return {"ok": True, "versions": versions, "gpus": [_gpu(index) for index in range(num_gpus)], "backends": backends}
 
 
 def render(report: dict[str, Any]) -> str:
-    versions = [(name, version or "none") for name, version in report["versions"].items()]
-    devices = [
-        (f"cuda:{index}", f"{gpu['name']}, compute capability {gpu['capability']}, {gpu['memory_gib']} GiB")
-        for index, gpu in enumerate(report["gpus"])
-    ]
-    backends = [
-        (name, "available" if status["available"] else f"cannot run: {'; '.join(status['reasons'])}")
-        for name, status in report["backends"].items()
-    ]
-    return table([*versions, ("", ""), *(devices or [("device", "cpu")]), ("", ""), *backends])
+    """Lays the report out as one table of three sections."""
+    lines = [(name, version or "none") for name, version in report["versions"].items()]
+
+    lines.append(_BLANK_LINE)
+    for index, gpu in enumerate(report["gpus"]):
+        description = f"{gpu['name']}, compute capability {gpu['capability']}, {gpu['memory_gib']} GiB"
+        lines.append((f"cuda:{index}", description))
+    if not report["gpus"]:
+        lines.append(("device", "cpu"))
+
+    lines.append(_BLANK_LINE)
+    for name, status in report["backends"].items():
+        if status["available"]:
+            lines.append((name, "available"))
+        else:
+            lines.append((name, f"cannot run: {'; '.join(status['reasons'])}"))
+    return table(lines)
 
 
-def _version(name: str) -> str | None:
+def _version(package: str) -> str | None:
     try:
-        return metadata.version(name)
+        return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
