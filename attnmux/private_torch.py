@@ -10,7 +10,15 @@ from operator import attrgetter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "current_device_index", "current_raw_stream", "tensor_version"]
+__all__ = [
+    "TorchDispatchMode",
+    "current_device_index",
+    "current_raw_stream",
+    "own_buffers",
+    "own_children",
+    "own_parameters",
+    "tensor_version",
+]
 
 
 def _public_raw_stream(device_index: int) -> int:
@@ -25,3 +33,9 @@ current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRa
 
 # A count that grows whenever a tensor is changed in place. It raises RuntimeError for one made in inference mode.
 tensor_version: Callable[[torch.Tensor], int] = attrgetter("_version")
+
+# The live dicts in which a module keeps its own parameters, buffers and children. The public iterators walk the whole
+# tree of modules, which takes a millisecond for a model.
+own_parameters: Callable[[torch.nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_buffers")
+own_children: Callable[[torch.nn.Module], dict[str, torch.nn.Module | None]] = attrgetter("_modules")
