@@ -60,7 +60,7 @@ class Kernel(ABC):
     """
 
     indexes_queries: ClassVar[bool] = False
-    applies_sinks: ClassVar[bool] = False
+    applies_sinks: bool = False
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         self.params = params

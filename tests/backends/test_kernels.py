@@ -7,7 +7,7 @@ import torch
 import attnmux
 from attnmux.ops.merge import MergeSpec
 from attnmux.testing import reference_attention
-from tests.helpers import BACKENDS, GPU_BACKENDS, Bench, assert_close, make_metadata
+from tests.helpers import BACKENDS, GPU_BACKENDS, Bench, assert_close, make_cache, make_metadata
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["cached", "cacheless"])
@@ -129,6 +129,57 @@ def test_batch_invariance_gives_the_same_bits_in_20_random_batches(new):
     if new < 200:
         graphs = attnmux.DecodeGraphs(bench.metadata, lambda m, *qkv: bench.layer(*qkv, m), own, [4], new - 1)
         assert torch.equal(graphs.step([0], *own), results[0][0])
+
+
+def triton_layer_with_sinks(lens, sinks, mask=None, **options):
+    """Returns TRITON's result and VANILLA's. Without a GPU, Triton's interpreter runs the kernel."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    qkv = torch.randn(sum(lens), 8 * 16, generator=torch.Generator().manual_seed(0)).to(device)
+    call = {"attention_sinks": sinks.to(device), "return_lse": True}
+    if mask is not None:
+        call |= {"attention_mask": "custom", "attention_mask_data": [mask.to(device)]}
+    results = []
+    for backend, layer_options in ("TRITON", options), ("VANILLA", {}):
+        metadata = make_metadata(make_cache(page=16, size=16, device=device))
+        layer = attnmux.create_attention(backend, 0, 4, 16, 2, **layer_options)
+        with metadata.step(list(range(len(lens))), lens):
+            results.append(layer(qkv, None, None, metadata, **call))
+    return results
+
+
+@pytest.fixture
+def sinks_given_to_triton(monkeypatch):
+    from attnmux.backends.triton.launcher import TritonKernel
+
+    run, given = TritonKernel.run, []
+
+    def recording_run(kernel, q, inputs, out, lse):
+        given.append(inputs.attention_sinks is not None)
+        run(kernel, q, inputs, out, lse)
+
+    monkeypatch.setattr(TritonKernel, "run", recording_run)
+    return given
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_tritons_kernel_applies_sinks_itself(sinks_given_to_triton, dtype):
+    results = triton_layer_with_sinks([40, 1], torch.tensor([0.5, -3.0, 200.0, -torch.inf], dtype=dtype))
+    assert sinks_given_to_triton == [True, True]
+    torch.testing.assert_close(*results)
+
+
+def test_a_query_that_sees_no_key_gets_its_sink_as_lse(sinks_given_to_triton):
+    sinks, mask = torch.tensor([0.5, -3.0, torch.inf, -torch.inf]), torch.tensor([[True, False], [False, False]])
+    (out, lse), expected = triton_layer_with_sinks([2], sinks, mask)
+    assert sinks_given_to_triton == [True]
+    torch.testing.assert_close((out, lse), expected)
+    torch.testing.assert_close(lse[1].cpu(), sinks)
+
+
+def test_batch_invariance_applies_sinks_in_one_way_whatever_is_merged(sinks_given_to_triton):
+    results = triton_layer_with_sinks([3], torch.tensor([0.5, -3.0, 1.0, 2.0]), batch_invariant=True)
+    assert sinks_given_to_triton == [False]
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.gpu

@@ -68,11 +68,12 @@ def attend(
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
-    lse: tl.tensor,  # or None, like `pages`, `mask` and `bias`
+    lse: tl.tensor,  # or None, like `pages`, `mask`, `bias` and `sinks`
     work: tl.tensor,
     pages: tl.tensor,
     mask: tl.tensor,
     bias: tl.tensor,
+    sinks: tl.tensor,
     q_token_stride: tl.tensor,
     q_head_stride: tl.tensor,
     k_token_stride: tl.tensor,
@@ -167,6 +168,8 @@ def attend(
         state, source, tile, low, high, SIZE, ALIGN, POOL, KEYS, CAP, BIAS, MASKED=True, CAUSAL=CAUSAL, WINDOW=WINDOW
     )
 
+    if sinks is not None:
+        state = _add_sink(state, tl.load(sinks + head).to(tl.float32) * LOG2_E)
     total = tl.where(state.total == 0, 1.0, state.total)  # A query that sees nothing gives 0 and -inf.
     target = (item.out_start + query).to(tl.int64) * (KV_HEADS * GROUP) + head
     result = state.weighted * (v_scale / total)[:, None]
@@ -285,6 +288,16 @@ def _logits(
             visible &= tl.load(tile.mask + tile.mask_start[:, None] + key[None, :], present[None, :], 0) != 0
         logits = tl.where(visible, logits, -float("inf"))
     return logits
+
+
+@triton.jit
+def _add_sink(state: Softmax, sink: tl.tensor) -> Softmax:
+    """Takes one more logit for each pair into the softmax, with a value of zero."""
+    peak = tl.maximum(state.peak, sink)
+    # Whichever is the peak has a weight of 1, even if it is infinite.
+    fade = tl.where(state.peak == peak, 1.0, tl.exp2(state.peak - peak))
+    weight = tl.where(sink == peak, 1.0, tl.exp2(sink - peak))
+    return Softmax(weighted=state.weighted * fade[:, None], peak=peak, total=state.total * fade + weight)
 
 
 @triton.jit

@@ -28,6 +28,8 @@ class TritonKernel(Kernel):
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         super().__init__(params, device)
+        # The executor folds sinks in only where nothing is merged, which depends on the rest of the batch.
+        self.applies_sinks = not params.batch_invariant
         self._card = card_of(device)
         self._page_lists = PageLists(params, device)
         self._upload = Uploader(device)
@@ -64,9 +66,11 @@ class TritonKernel(Kernel):
         bias_reach = 0
         if params.bias == "relative" and inputs.bias is not None:
             bias_reach = inputs.bias.shape[1] // 2
+        sinks = inputs.attention_sinks
+        sinks_dtype = None if sinks is None else sinks.dtype
 
-        tensors = (q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias)
-        variant = (q.stride(), k.stride(), v.stride(), bias_reach, scales, lse is None)
+        tensors = (q, k, v, out, lse, self._work, pages, inputs.mask, inputs.bias, sinks)
+        variant = (q.stride(), k.stride(), v.stride(), bias_reach, scales, lse is None, sinks_dtype)
         if relaunch(self._launches.get(variant), self._grid, tensors):
             return
         # The keys and values end in [tokens or slots, heads, size], in a pool or not.
