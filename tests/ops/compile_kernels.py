@@ -1,0 +1,86 @@
+"""Compiles every Triton kernel for an H100, without one: `python -m tests.ops.compile_kernels`.
+
+Real layers run on CPU tensors, and each launch compiles its variant and stops there. Triton's interpreter must be off.
+"""
+
+import json
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import attnmux
+from attnmux import PositionalEmbeddingParams, QuantConfig, RopeParams
+from attnmux.backends.triton import launcher
+from attnmux.ops import gather, merge, write
+from attnmux.ops.kernels import launch, masks
+from attnmux.ops.kernels.gather import gather_keys
+from tests.helpers import make_cache, make_metadata
+
+HEADS, KV_HEADS = 8, 2
+H100 = SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+)
+
+
+class Anywhere(attnmux.TritonAttention):
+    missing = classmethod(lambda cls: [])
+    limits = classmethod(lambda cls, params: [])
+
+
+def run_layer(new, cached, kv_dtype=torch.bfloat16, size=64, layer=None, **options):
+    cache = make_cache(8192, page=16, kv_heads=KV_HEADS, size=size, dtype=kv_dtype)
+    cache.extend(0, cached)
+    metadata = make_metadata(cache)
+    qkv = torch.zeros(new, (HEADS + 2 * KV_HEADS) * size, dtype=torch.bfloat16)
+    with metadata.step([0], [new]):
+        Anywhere(0, HEADS, size, KV_HEADS, **layer or {})(qkv, None, None, metadata, **options)
+
+
+def launch_every_branch():
+    neox = PositionalEmbeddingParams("rope_gpt_neox", RopeParams(dim=64))
+    fp8 = {"quant_config": QuantConfig("FP8", 0.5, 0.25), "pos_embd_params": neox}
+    run_layer(1, 4000, torch.float8_e4m3fn, layer=fp8)  # split, and so merged
+
+    gptj = {"pos_embd_params": PositionalEmbeddingParams("rope_gptj", RopeParams(dim=32))}
+    bias = torch.zeros((HEADS + 2 * KV_HEADS) * 64, dtype=torch.bfloat16)
+    run_layer(40, 0, layer=gptj, qkv_bias=bias, attention_sinks=torch.zeros(HEADS))
+
+    alibi = PositionalEmbeddingParams("alibi")
+    int8 = {"quant_config": QuantConfig("INT8", 0.5, 0.25), "logits_soft_cap": 30.0, "pos_embd_params": alibi}
+    run_layer(4, 50, torch.int8, size=48, layer=int8, attention_window_size=20)
+
+    relative = {"pos_embd_params": PositionalEmbeddingParams("relative")}
+    custom = {"attention_mask": "custom", "attention_mask_data": [torch.ones(4, 54, dtype=torch.bool)]}
+    run_layer(4, 50, layer=relative, relative_attention_bias=torch.zeros(HEADS, 32), **custom)
+
+    keys = torch.zeros(16, KV_HEADS, 64).to(torch.float8_e4m3fn)
+    index = torch.zeros(4, dtype=torch.int32)
+    gather_keys(keys, keys, index, (0.5, 0.25), torch.bfloat16)
+    masks.pack_masks(torch.ones(64, dtype=torch.bool), masks.MaskSegments(*[index] * 6), None)
+
+
+def main():
+    run, alignment, report = triton.JITFunction.run, launcher._alignment, []
+
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+        report.append({"name": compiled.name, "shared": compiled.metadata.shared})
+
+    triton.runtime.driver.set_active(H100)
+    patch.object(triton.JITFunction, "run", compile_only).start()
+    patch.object(launch, "capability", lambda device: (9, 0)).start()
+    patch.object(launcher, "_alignment", lambda params, device: alignment(params, torch.device("cuda"))).start()
+    for module in (gather, merge, write):
+        patch.object(module, "triton_twin", lambda name, *_: import_module(f"attnmux.ops.kernels.{name}")).start()
+    launch_every_branch()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
