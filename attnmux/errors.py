@@ -22,15 +22,22 @@ class InvalidInputError(AttnmuxError, ValueError):
 
 
 class OutOfPagesError(AttnmuxError, RuntimeError, MemoryError):
-    """The pool has `free` pages where `needed` were asked for. Nothing was changed."""
+    """A pool of the KV cache has too few pages. Nothing was changed.
+
+    Attributes:
+        needed: The pages that were asked for.
+        free: The pages that the pool could have given.
+        setting: The field of `KvCacheConfig` that sizes this pool.
+    """
 
     def __init__(self, needed: int, free: int) -> None:
         super().__init__(needed, free)
         self.needed = needed
         self.free = free
+        self.setting = "max_tokens"
 
     def __str__(self) -> str:
         return (
             f"the KV cache is out of pages: {self.needed} needed, {self.free} free; "
-            "free or swap out a request, or raise max_tokens"
+            f"free or swap out a request, or raise {self.setting}"
         )

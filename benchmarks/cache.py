@@ -16,11 +16,13 @@ import torch
 
 import attnmux
 from attnmux.arrays import Ints
+from attnmux.kvcache.provenance import LayerWrite, Rule, StepReport
 
 PAGE = 16
 PAGES = 256  # of a request
 TOKENS = PAGE * PAGES
 TARGET = 1.5
+REPORT = StepReport([LayerWrite(layer_idx=0, rule=Rule(publishes=True), first_row=0, last_row=1)])
 
 
 class FullCache:
@@ -28,9 +30,6 @@ class FullCache:
         config = attnmux.KvCacheConfig(max_tokens=num_pages * PAGE, enable_block_reuse=True)
         self.cache = attnmux.KVCacheManager(
             config, num_layers=1, num_kv_heads=1, head_dim=1, tokens_per_block=PAGE, dtype=torch.int8, device="cpu"
-        )
-        self.metadata = attnmux.AttentionMetadata(
-            max_num_requests=1, max_num_tokens=TOKENS, kv_cache_manager=self.cache
         )
         self.ids = itertools.count()
         self.live: deque[int] = deque()
@@ -43,8 +42,11 @@ class FullCache:
                 self.cache.free(self.live.popleft())
 
     def step(self, request: int) -> None:
-        with self.metadata.step([request], [TOKENS]):
-            pass
+        """Reports that the layer has written the prompt, so that only the cache's own work is timed."""
+        core, tokens = self.cache.core, np.array([TOKENS])
+        transaction = core.transaction(core.find([request]), tokens, tokens)
+        transaction.begin()
+        transaction.commit(REPORT)
 
     def time(self, name: str, operation: Callable[..., object], *args: object) -> None:
         start = time.process_time_ns()

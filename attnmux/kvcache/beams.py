@@ -1,76 +1,148 @@
-"""Rebuilding beams token by token, from a `cache_indirection`."""
+"""Forking a request, and reordering beams: by their parents, or token by token from a `cache_indirection`.
+
+All three build new records beside the old ones, and then hand all the ids over in one write.
+"""
 
 import numpy as np
 
-from attnmux.arrays import Ints, ceil_div
+from attnmux.arrays import Ints, IntsLike, as_array, as_ints, ceil_div
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.ledger import LayerGroup, Ledger
+from attnmux.kvcache.group import LayerGroup
+from attnmux.kvcache.ids import RequestId, as_id_list
+from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.storage import Move, Storage
 from attnmux.kvcache.tables import RELEASED
 
 
-def gather_beams(ledger: Ledger, rows: Ints, indirection: Ints) -> None:
-    """Token `t` of beam `rows[r, b]` becomes that of beam `rows[r, indirection[r, b, t]]`.
+def fork(ledger: Ledger, parent: int, child: RequestId) -> None:
+    """Creates a request that shares the history and the pages of the record `parent`."""
+    ledger.atomically(lambda: ledger.bind({child: ledger.clone(parent)}))
+
+
+def follow_parents(ledger: Ledger, request_ids: object, parents: IntsLike) -> None:
+    """Beam `b` continues the history of `request_ids[parents[b]]`, whose pages it shares."""
+    requests = ledger.find(request_ids)
+    ledger.check_ready(requests)
+    count = len(requests.ids)
+    sources = requests.records[as_ints(parents, "parents", count, count - 1)]
+    changing = (sources != requests.records).nonzero()[0]
+
+    def change() -> None:
+        ledger.bind({requests.ids[beam]: ledger.clone(int(sources[beam])) for beam in changing})
+
+    ledger.atomically(change)
+
+
+def follow_indirection(ledger: Ledger, storage: Storage, request_ids: object, cache_indirection: object) -> None:
+    """Token `t` of beam `b` of request `r` becomes that of its beam `cache_indirection[r, b, t]`.
 
     A page whose tokens all come from one page is shared. Only the others are assembled by copying.
     """
-    lengths = ledger.tokens[rows]
-    if (lengths != lengths[:, :1]).any() or ledger.context_len[rows].any():
+    indirection = as_array(cache_indirection, "cache_indirection")
+    grid = np.array(as_id_list(request_ids), object)
+    requests = ledger.find(grid.ravel())
+    ledger.check_ready(requests)
+    _check_shape(indirection, grid.shape)
+    beams = requests.records.reshape(indirection.shape[:2])
+    holders = _check_holders(ledger, beams, indirection)
+    gathers = [
+        [_Gather(ledger, group, records, each) for group in ledger.groups]
+        for records, each in zip(beams, holders, strict=True)
+    ]
+    for group in ledger.groups:
+        group.require(sum(by_group[group.index].num_mixed for by_group in gathers))
+
+    def change() -> None:
+        new_records: list[int] = []
+        for records, by_group in zip(beams, gathers, strict=True):
+            mixed = _mixed_histories(ledger, records)
+            for gather in by_group:
+                gather.fill(storage, mixed)
+            new_records += mixed
+        ledger.bind(dict(zip(requests.ids, new_records, strict=True)))
+
+    ledger.atomically(change)
+
+
+def _check_shape(indirection: Ints, ids_shape: tuple[int, ...]) -> None:
+    """The ids may be nested like the first two axes, or flat."""
+    shape = indirection.shape
+    if len(shape) != 3 or 0 in ids_shape or ids_shape not in (shape[:2], (shape[0] * shape[1],)):
+        raise InvalidInputError(
+            f"cache_indirection must be [requests, beams, tokens] for request_ids of shape {list(ids_shape)}, "
+            f"got {list(shape)}"
+        )
+
+
+def _check_holders(ledger: Ledger, beams: Ints, indirection: Ints) -> list[Ints]:
+    """Each request's `[beams, tokens]` part of the indirection, cut to the request's length."""
+    lengths = ledger.tokens[beams]
+    if (lengths != lengths[:, :1]).any() or ledger.context_len[beams].any():
         raise InvalidInputError("cache_indirection needs the beams of a request equally long, and on one rank")
     if indirection.shape[2] < lengths.max():
         raise InvalidInputError(
             f"cache_indirection has {indirection.shape[2]} tokens, expected {lengths.max()} or more"
         )
     holders = [each[:, :length] for each, length in zip(indirection, lengths[:, 0], strict=True)]
-    if any(((each < 0) | (each >= rows.shape[1])).any() for each in holders):
-        raise InvalidInputError(f"cache_indirection must name beams from 0 to {rows.shape[1] - 1}")
-    work = [
-        [_Rebuild(ledger, group, beams, each) for beams, each in zip(rows, holders, strict=True)]
-        for group in ledger.groups
-    ]
-    for group, rebuilds in zip(ledger.groups, work, strict=True):
-        group.require(sum(int(rebuild.mixed.sum()) for rebuild in rebuilds))
-    rebuilds = [rebuild for each in work for rebuild in each]
-    try:
-        for rebuild in rebuilds:
-            rebuild.assemble()
-        for rebuild in rebuilds:
-            rebuild.switch()
-    finally:  # if a copy has failed, no table has changed
-        for rebuild in rebuilds:
-            rebuild.release()
-    ledger.touch(rows)
+    num_beams = beams.shape[1]
+    if any(((each < 0) | (each >= num_beams)).any() for each in holders):
+        raise InvalidInputError(f"cache_indirection must name beams from 0 to {num_beams - 1}")
+    return holders
 
 
-class _Rebuild:
-    """One request's beams in one layer group."""
+def _mixed_histories(ledger: Ledger, beams: Ints) -> list[int]:
+    """New records for beams that trade tokens: their ids are then unknown, and any of them may hold reused ones."""
+    most_reused = beams[ledger.reused[beams].argmax()]
+    records = []
+    for beam in beams.tolist():
+        record = ledger.copy_history(beam)
+        ledger.forget_from(record, 0)
+        if record in ledger.trails:
+            ledger.trails[record].open = False
+        ledger.reused[record] = ledger.reused[most_reused]
+        ledger.provenance[record] = ledger.provenance[most_reused]
+        records.append(record)
+    return records
 
-    def __init__(self, ledger: Ledger, group: LayerGroup, rows: Ints, holders: Ints) -> None:
-        self._ledger, self._group, self._rows = ledger, group, rows
-        size, self._length = ledger.page_size, holders.shape[1]
-        self._old = np.stack([ledger.pages(group, row) for row in rows])
-        self._tokens = np.arange(ceil_div(self._length, size) * size).reshape(-1, size)
-        filled = np.minimum(self._tokens, self._length - 1)
-        self._sources = self._old[holders[:, filled], filled // size]  # [beams, pages, page size]
-        self._released = (self._old == RELEASED).any(0)
-        self.mixed = (self._sources != self._sources[..., :1]).any(-1) & ~self._released
-        self._assembled = np.zeros(0, np.int32)
 
-    def assemble(self) -> None:
-        size = self._ledger.page_size
-        self._assembled = assembled = self._group.pool.take(int(self.mixed.sum()))
-        tokens = self._tokens[self.mixed.nonzero()[1]]
-        sources, targets = (pages * size + tokens % size for pages in (self._sources[self.mixed], assembled[:, None]))
-        self._ledger.copy_slots([(self._group.index, sources[tokens < self._length], targets[tokens < self._length])])
+class _Gather:
+    """Where the tokens of one request's beams come from, in one layer group. Building one changes nothing."""
 
-    def switch(self) -> None:
-        ledger, group = self._ledger, self._group
-        new = np.where(self._released, RELEASED, self._sources[..., 0])
-        new[self.mixed] = self._assembled
-        for row, pages in zip(self._rows, new, strict=True):
-            ledger.share(group, row, pages)
-        for pages in self._old:
-            group.pool.release(pages[pages != RELEASED])
-        group.released[self._rows] = group.released[self._rows].max()
+    def __init__(self, ledger: Ledger, group: LayerGroup, beams: Ints, holders: Ints) -> None:
+        size = group.page_size
+        self._ledger = ledger
+        self._group = group
+        self._length = holders.shape[1]
+        self._first_kept = group.released[beams].max()
+        old_tables = np.stack([ledger.pages(group, record) for record in beams])
+        self._positions = np.arange(ceil_div(self._length, size) * size).reshape(-1, size)  # [pages, page size]
+        # The unfilled end of the last page counts as coming from where the last token does.
+        positions = np.minimum(self._positions, self._length - 1)
+        self._source_pages = old_tables[holders[:, positions], positions // size]  # [beams, pages, page size]
+        self._is_released = (old_tables == RELEASED).any(axis=0)
+        has_several_sources = (self._source_pages != self._source_pages[..., :1]).any(axis=-1)
+        self._is_mixed = has_several_sources & ~self._is_released  # [beams, pages]
+        self.num_mixed = int(self._is_mixed.sum())
 
-    def release(self) -> None:
-        self._group.pool.release(self._assembled)
+    def fill(self, storage: Storage, records: list[int]) -> None:
+        """Gives each beam's new record its page table."""
+        group = self._group
+        tables = np.where(self._is_released, RELEASED, self._source_pages[..., 0])
+        assembled = self._assemble(storage)
+        tables[self._is_mixed] = assembled
+        for record, pages in zip(records, tables, strict=True):
+            self._ledger.share(group, record, pages)
+            group.released[record] = self._first_kept
+        group.pool.release(assembled)  # The tables hold them now.
+
+    def _assemble(self, storage: Storage) -> Ints:
+        """Copies the tokens of each mixed page into a new one."""
+        size = self._group.page_size
+        pages = self._group.pool.take(self.num_mixed)
+        _, indices = self._is_mixed.nonzero()
+        filled = self._positions[indices] < self._length
+        offsets = np.arange(size)
+        sources = self._source_pages[self._is_mixed] * size + offsets
+        targets = pages[:, None] * size + offsets
+        storage.copy_slots([Move(self._group.index, sources[filled], targets[filled])])
+        return pages

@@ -1,17 +1,28 @@
 """What a caller says about a KV cache."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, field_validator
 
 from attnmux.configs.base import Config
 from attnmux.limits import MAX_POSITION
 
 _PoolSize = Annotated[int, Field(gt=0, le=MAX_POSITION)]
+# These may exceed every request, as `sys.maxsize` does, but must fit 64 bits.
+_Window = Annotated[int, Field(gt=0, lt=2**63)]
+_Length = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class CacheType(StrEnum):
+    """What a cache stores.
+
+    Attributes:
+        SELF: A decoder's keys and values.
+        CROSS: An encoder's keys and values, for cross attention. It has neither windows nor prefix reuse.
+        SELFKONLY: The latents of multi-head latent attention (MLA), which serve as both keys and values.
+    """
+
     SELF = "self"
     CROSS = "cross"
     SELFKONLY = "selfkonly"
@@ -20,21 +31,32 @@ class CacheType(StrEnum):
 class KvCacheConfig(Config):
     """The size of a cache, and what it may reuse and release.
 
-    With both `max_tokens` and `free_gpu_memory_fraction`, the smaller pool wins. `max_attention_window` has one
-    entry per layer, or a shorter pattern that repeats; None is a layer that sees everything. Windowed layers keep
-    the first `sink_token_length` tokens, and `max_rewind_tokens` more than their window, so that so many can be
-    rewound. `max_window_tokens` gives their pools a size of their own.
+    Args:
+        max_tokens: The size of each layer's pool.
+        free_gpu_memory_fraction: The share of the GPU's free memory to take; 0.9 if neither size is given. With both,
+            the smaller pool wins.
+        enable_block_reuse: Whether `admit` may start a request from the pages of earlier ones.
+        max_attention_window: The tokens that each layer keeps: one number, one for each layer, or a shorter pattern
+            that repeats. None is a layer that keeps everything.
+        sink_token_length: The leading tokens that windowed layers keep as well.
+        max_rewind_tokens: The tokens that windowed layers keep beyond their window, so that so many can be rewound.
+        max_window_tokens: The size of the windowed layers' pools, in place of `max_tokens`.
+
+    Raises:
+        InvalidInputError: A field is out of range.
     """
 
     max_tokens: _PoolSize | None = None
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     enable_block_reuse: bool = False
-    max_attention_window: Annotated[tuple[PositiveInt | None, ...], Field(min_length=1)] | None = None
-    sink_token_length: NonNegativeInt | None = None
-    max_rewind_tokens: NonNegativeInt = 0
+    max_attention_window: Annotated[tuple[_Window | None, ...], Field(min_length=1)] | None = None
+    sink_token_length: _Length | None = None
+    max_rewind_tokens: _Length = 0
     max_window_tokens: _PoolSize | None = None
 
     @field_validator("max_attention_window", mode="before")
     @classmethod
-    def _one_window_for_all(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, int) else value
+    def _one_window_for_all(cls, value: object) -> object:
+        if isinstance(value, int):
+            return (value,)
+        return value

@@ -1,13 +1,22 @@
 """The one way into the cache for the rest of attnmux: `manager.core`. It is not part of the public API."""
 
 from collections.abc import Callable
-from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from types import MethodType
+from weakref import WeakKeyDictionary
 
-from attnmux.arrays import Ints
-from attnmux.kvcache.ledger import RequestId, Requests
+import numpy as np
+
+from attnmux.arrays import Ints, as_int
+from attnmux.errors import InvalidInputError
+from attnmux.kvcache.ids import RequestId, Requests, as_request_id
+from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.pairing import Pairing
+from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.publishing import Publisher
+from attnmux.kvcache.storage import Storage, token_stride
 from attnmux.kvcache.transaction import Transaction
 from attnmux.kvcache.views import LayerLayout, RequestTables
+from attnmux.parallel.mapping import Mapping
 
 
 class CacheCore:
@@ -17,19 +26,28 @@ class CacheCore:
         pool_sizes: The number of pages of each layer group.
         streams: The order of the work on this cache across CUDA streams.
         reuses_prefixes: Whether the prefix cache is on. If not, a step need not report its layers or give a proof.
+        pairing: This cache's side of `check_paired` and `pair`.
     """
 
-    def __init__(self, manager: Any) -> None:
-        self._manager, self._ledger, self._storage = proxy(manager), manager._ledger, manager._storage
-        self.pool_sizes: tuple[int, ...] = tuple(group.pool.size for group in self._ledger.groups)
-        self.streams = self._storage.streams
-        self.reuses_prefixes: bool = manager.config.enable_block_reuse
-        self._listeners: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+    def __init__(
+        self, ledger: Ledger, storage: Storage, prefixes: PrefixIndex, mapping: Mapping | None, max_seq_len: int
+    ) -> None:
+        self.pool_sizes = tuple(storage.pool_sizes)
+        self.streams = storage.streams
+        self.reuses_prefixes = prefixes.enabled
+        self.pairing = Pairing(ledger)
+        self._ledger = ledger
+        self._storage = storage
+        self._prefixes = prefixes
+        self._max_seq_len = max_seq_len
+        stored_layers = frozenset(index for index, layer in enumerate(storage.layers) if layer is not None)
+        self._publisher = Publisher(ledger, prefixes, stored_layers, mapping.cp_config if mapping else None)
+        self._shutdown_listeners: WeakKeyDictionary[object, Callable[[object], None]] = WeakKeyDictionary()
 
     @property
     def closed(self) -> bool:
         """Whether the cache has been shut down."""
-        return bool(self._ledger.closed)
+        return self._ledger.closed
 
     def check_open(self) -> None:
         """Raises InvalidInputError if the cache has been shut down."""
@@ -37,40 +55,63 @@ class CacheCore:
 
     def on_shutdown(self, method: Callable[[], None]) -> None:
         """Has `shutdown` call a bound method that drops its object's views of the pools. The object is held weakly."""
-        self._listeners[method.__self__] = method.__func__  # type: ignore[attr-defined]
+        if not isinstance(method, MethodType):
+            raise TypeError(f"on_shutdown takes a bound method, got {method!r}")
+        self._shutdown_listeners[method.__self__] = method.__func__
+
+    def shutdown(self) -> None:
+        """Forgets all requests and lets go of the memory."""
+        self._ledger.close()
+        self._storage.release()
+        for listener, function in list(self._shutdown_listeners.items()):
+            function(listener)
 
     def layout(self, layer_idx: int) -> LayerLayout | None:
         """Where a layer is stored, or None if it has no cache. Raises InvalidInputError for a bad index."""
-        if (pool := self._manager._layer(layer_idx)) is None:
+        self._ledger.check_open()
+        layers = self._storage.layers
+        pool = layers[as_int(layer_idx, "layer_idx", 0, len(layers) - 1)]
+        if pool is None:
             return None
         group = self._ledger.groups[pool.group]
-        return LayerLayout(pool.k, pool.v, pool.group, pool.steps, group.pool.size, group.window, self._ledger.sinks)
+        unit = token_stride(pool.k)
+        steps = (pool.k.stride(0) // unit, pool.k.stride(1) // unit)
+        return LayerLayout(pool.k, pool.v, pool.group, steps, group.pool.size, group.window, group.sinks)
 
     def find(self, request_ids: object, *, known: bool = True) -> Requests:
         """Checks a list of ids and looks them up. With `known=False` an id may be new, and then has no tokens."""
-        return Requests(*self._ledger.find(request_ids, known=known))
+        return self._ledger.find(request_ids, known=known)
 
     def lengths(self, requests: Requests) -> Ints:
         """Each request's committed tokens, counted across all ranks."""
-        return self._ledger.tokens[requests.records]  # type: ignore[no-any-return]
+        return self._ledger.tokens[requests.records]
 
     def context_lens(self, requests: Requests) -> Ints:
         """The whole length of each request's context if that is split across ranks, and otherwise 0."""
-        return self._ledger.context_len[requests.records]  # type: ignore[no-any-return]
+        return self._ledger.context_len[requests.records]
 
     def check_unsplit(self, requests: Requests) -> None:
         """Raises InvalidInputError if a request's context is split across ranks."""
-        self._manager._check_unsplit(requests.records)
+        if np.count_nonzero(self._ledger.context_len[requests.records]):
+            raise InvalidInputError("a request whose context is split across ranks grows only in steps of that mapping")
 
     def transaction(self, requests: Requests, tokens: Ints, slots: Ints) -> Transaction:
-        """A step that has changed nothing yet. It may already raise InvalidInputError.
+        """A step that has changed nothing yet. Begin it before anything else changes the cache.
 
         Args:
             requests: The step's requests, as `find` has just given them.
             tokens: Each request's length after the step, counted across all ranks. Padding rows are left out.
             slots: The slots that each request then fills on this rank.
+
+        Raises:
+            InvalidInputError: A request is swapped out, is in another step, or would grow past `max_seq_len`.
         """
-        return Transaction(self._manager, requests, tokens, slots)
+        if len(tokens) and tokens.max() > self._max_seq_len:
+            raise InvalidInputError(
+                f"request {requests.ids[tokens.argmax()]!r} would have {tokens.max()} tokens, "
+                f"past max_seq_len={self._max_seq_len}"
+            )
+        return Transaction(self._ledger, self._storage, self._publisher, requests, tokens, slots)
 
     def tables(self, requests: Requests, num_rows: int) -> RequestTables:
         """The page tables of known requests, such as `transaction.requests` after `begin`, padded to `num_rows`."""
@@ -82,13 +123,18 @@ class CacheCore:
         Raises:
             InvalidInputError: An id was freed here and used again, but was not freed in `cross`.
         """
+        cross.pairing.check(self.pairing.identify(requests))
 
     def pair(self, cross: "CacheCore", request_ids: list[RequestId]) -> None:
         """Notes, after a step has committed in both caches, that their requests with these ids belong together."""
+        cross.pairing.note(self.pairing.identify(self._ledger.find(request_ids, known=False)))
 
     def notes(self, request_id: RequestId) -> dict[str, int]:
         """Facts that follow a request's history through forks, and end with it. An unknown request has none."""
-        return self._manager._notes(request_id)  # type: ignore[no-any-return]
+        record = self._ledger.records.get(as_request_id(request_id))
+        if record is None:
+            return {}
+        return self._ledger.notes.setdefault(record, {})
 
     def unnamed(self, request_id: RequestId, token_ids: Ints) -> Ints:
         """Those of a request's next tokens that `record_tokens` has yet to get.
@@ -96,4 +142,4 @@ class CacheCore:
         Raises:
             InvalidInputError: One of the others differs from the id under which it was announced.
         """
-        return self._manager._prefixes.unnamed(request_id, token_ids)  # type: ignore[no-any-return]
+        return self._prefixes.unnamed(request_id, token_ids)

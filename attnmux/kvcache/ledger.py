@@ -1,256 +1,368 @@
-"""Which request holds which pages. Integers only: tensors are reached through one callback."""
+"""Which request holds which pages, and how a change to that survives an interrupt. It touches no tensor.
 
-import operator
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+Each request has a record: one index into the ledger's columns, dicts and page tables. Those records, the map from ids
+to them, and each pool's published pages are the facts. Reference counts, free lists and spare records only follow from
+the facts. Every change runs under `Ledger.atomically`, which derives them anew if an exception cuts the change short.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from attnmux.arrays import Ints, ceil_div
-from attnmux.errors import InvalidInputError, OutOfPagesError
-from attnmux.kvcache.pool import PagePool
-from attnmux.kvcache.tables import RELEASED, PageTables
+from attnmux.arrays import Bools, Ints, ceil_div, ranges
+from attnmux.errors import AttnmuxError, InvalidInputError
+from attnmux.kvcache.group import LayerGroup
+from attnmux.kvcache.ids import RequestId, Requests, as_distinct_ids, as_id_list, as_request_id
+from attnmux.kvcache.tables import RELEASED, grown
+from attnmux.kvcache.trail import Trail
 
-RequestId: TypeAlias = int | str
-CopySlots: TypeAlias = Callable[[list[tuple[int, Ints, Ints]]], None]  # layer group, source slots, target slots
+# The states of a request.
+READY = 0
+STEPPING = 1
+SWAPPED = 2
+
+# The columns that describe a request's tokens, and that a fork therefore copies.
+_HISTORY = ("tokens", "slots", "context_len", "remote_tail", "trusted", "provenance", "proof", "tree_end", "reused")
+# The columns that match a request with its twin in another cache; see `pairing.py`.
+_PAIRING = ("lineage", "partner_cache", "partner_lineage")
+_COLUMNS = (*_HISTORY, *_PAIRING, "state")
+_FIRST_CAPACITY = 64
+_serials = itertools.count(1)
 
 
-class Requests(NamedTuple):
-    """Some requests, and where the ledger keeps them."""
+class _Lookup(NamedTuple):
+    """The last list of ids that was found whole."""
 
-    ids: list[RequestId]
-    records: Ints  # 0 for a request that is not in the cache
+    types: list[type]  # of the ids as they were given, since 1.0 and True also equal 1
+    requests: Requests
 
 
-class LayerGroup:
-    """The pages of the layers that have one window."""
-
-    def __init__(self, index: int, num_pages: int, window: int | None = None) -> None:
-        self.index = index
-        self.window = window
-        self.pool = PagePool(num_pages)
-        self.tables = PageTables()
-        self.released = np.zeros(0, np.int64)  # by row: the index of the first page after those given back
-
-    def require(self, count: int) -> None:
-        if count > self.pool.available:
-            raise OutOfPagesError(count, self.pool.available)
+def _no_repair() -> None:
+    """Serves a change whose facts are consistent after each of its writes."""
 
 
 class Ledger:
-    """Each request has a row in these columns. Row 0 stays empty and stands for a request not yet known."""
+    """The records of all requests. Record 0 stays empty, and stands for a padding row or a request not yet known."""
 
-    tokens: Ints  # committed, counted across all ranks
+    tokens: Ints  # committed, and counted across all ranks
     slots: Ints  # stored or reserved on this rank
-    context_len: Ints  # of a context that is split across ranks, else 0
+    context_len: Ints  # of a context that is split across ranks, and otherwise 0
     remote_tail: Ints  # 1 if another rank stores the tokens after that context
-    reusable: Ints  # leading tokens that committed steps wrote in the way that the prefix index assumes
-    tree_end: Ints  # leading tokens that are reusable, or would be as a path of a tree
-    reused: Ints  # leading tokens that came from the prefix index
-    changed: Ints  # the `epoch` at which the request last lost or shared a page
-    state: Ints
-    _HISTORY = ("tokens", "slots", "context_len", "remote_tail", "reusable", "tree_end", "reused")
-    READY, STEPPING, SWAPPED = range(3)
+    trusted: Ints  # the leading tokens that every layer wrote as `provenance` says
+    provenance: NDArray[np.object_]  # a Provenance, wherever `trusted` or `reused` is above 0
+    proof: Ints  # the number of the last proof that the trusted tokens depend on, or 0
+    tree_end: Ints  # if above `trusted`, the tokens between the two are one step's speculation tree
+    reused: Ints  # the leading tokens that came from the prefix cache
+    lineage: Ints  # a number that a new request draws, and that its forks inherit
+    partner_cache: Ints  # in a cross cache, the `serial` of the cache that the request last stepped with, or 0
+    partner_lineage: Ints  # the request's lineage in that cache
+    state: Ints  # READY, STEPPING or SWAPPED
+    changed: Ints  # the `epoch` at which the record last lost or shared a page
 
-    def __init__(
-        self, groups: list[LayerGroup], page_size: int, copy_slots: CopySlots, sinks: int = 0, max_rewind: int = 0
-    ) -> None:
+    def __init__(self, groups: list[LayerGroup]) -> None:
         self.groups = groups
-        self.page_size = page_size
-        self.copy_slots = copy_slots
-        self.sinks = sinks
-        self.max_rewind = max_rewind
-        self.rows: dict[RequestId, int] = {}
-        self.notes: dict[int, dict[str, int]] = {}  # by row: what an integration knows about its history
+        self.page_size = groups[0].page_size
+        self.serial = next(_serials)
+        self.records: dict[RequestId, int] = {}
+        self.trails: dict[int, Trail] = {}  # by record
+        self.notes: dict[int, dict[str, int]] = {}  # by record: what an integration knows about its history
+        self.swapped: dict[int, Any] = {}  # by record: its pages in host memory, as `swap.py` saved them
         self.epoch = 0
         self.closed = False
-        self.may_share = False  # until a page is shared, steps need not look for copies to make
-        self._spare_rows: list[int] = []
-        self._last_found: tuple[list[Any], Ints] | None = None
-        for name in (*self._HISTORY, "changed", "state"):
-            setattr(self, name, np.zeros(0, np.int64))
-        self._add_rows(64)
-        self._spare_rows.remove(0)
+        self.may_share = False  # Until a page is shared, steps need not look for copies to make.
+        self._lineages = itertools.count(1)
+        self._last_lookup: _Lookup | None = None
+        self._pending_repair: Callable[[], None] | None = None
+        for name in (*_COLUMNS, "changed"):
+            setattr(self, name, np.zeros(1, np.int64))
+        self.provenance = np.zeros(1, object)
+        self._capacity = 1
+        self._spare_records: list[int] = []
+        self._grow(_FIRST_CAPACITY)
 
-    @property
-    def sink_pages(self) -> int:
-        return int(ceil_div(self.sinks, self.page_size))
+    # Surviving interrupts
+
+    def atomically(self, change: Callable[[], None], repair: Callable[[], None] = _no_repair) -> None:
+        """Runs a change so that any exception, such as KeyboardInterrupt at any line, leaves it done or not done.
+
+        After an exception, all derived state is rebuilt, which also frees the records that have no id and the pages
+        that are in no table. That costs a pass over the pools, so check the caller's input beforehand.
+
+        Args:
+            change: Writes the facts, and keeps the derived state in step.
+            repair: Then finishes or undoes the change from wherever it stopped, and must be safe to repeat. A change
+                that only assigns values which were computed beforehand is its own repair.
+        """
+        try:
+            change()
+        except BaseException:
+            self._pending_repair = repair
+            self.recover()
+            raise
+
+    def recover(self) -> None:
+        """Completes the repair of an interrupted change. If this is interrupted too, the next call tries again."""
+        if self._pending_repair is not None:
+            self._rebuild()
+            self._pending_repair()
+            self._pending_repair = None
 
     def check_open(self) -> None:
+        """Begins every use of the cache. Raises InvalidInputError if it has been shut down."""
         if self.closed:
             raise InvalidInputError("this KV cache has been shut down")
+        if self._pending_repair is not None:
+            self.recover()
 
-    def find(self, request_ids: Any, *, known: bool = True) -> tuple[list[RequestId], Ints]:
-        """The ids as a list, and their rows. With `known=False`, a new id gets row 0."""
+    def close(self) -> None:
+        """Forgets all requests, and makes every later use raise."""
+        self.touch(slice(None))
+        self.closed = True
+        self._pending_repair = None
+        for table in (self.records, self.trails, self.notes, self.swapped):
+            table.clear()
+
+    # Finding requests
+
+    def find(self, request_ids: object, *, known: bool = True) -> Requests:
+        """Checks a list of ids and looks them up. With `known=False`, a new id gets record 0."""
         self.check_open()
-        ids = request_ids if type(request_ids) is list else as_id_list(request_ids)
-        if self._last_found is not None and ids == self._last_found[0]:
-            return self._last_found  # a decode batch rarely changes
-        ids = [each if type(each) is int else as_request_id(each) for each in ids]
-        if len(set(ids)) != len(ids):
-            raise InvalidInputError(f"request_ids repeats {Counter(ids).most_common(1)[0][0]!r}")
-        rows = np.array([self.rows.get(each, 0) for each in ids], np.int64)
-        if rows.all():
-            self._last_found = ids, rows
+        given = request_ids if type(request_ids) is list else as_id_list(request_ids)
+        last = self._last_lookup
+        if last is not None and given is last.requests.ids:
+            return last.requests
+        types = list(map(type, given))
+        if last is not None and types == last.types and given == last.requests.ids:
+            return last.requests  # A decode batch rarely changes.
+        ids = as_distinct_ids(given)
+        requests = Requests(ids, np.array([self.records.get(each, 0) for each in ids], np.int64))
+        if requests.records.all():
+            self._last_lookup = _Lookup(types, requests)
         elif known:
-            raise InvalidInputError(f"request {ids[rows.argmin()]!r} is not in the cache: never added, or freed")
-        return ids, rows
+            raise _unknown(ids[requests.records.argmin()])
+        return requests
 
-    def row(self, request_id: Any, *states: int) -> int:
-        """The row of a request, which must be ready or in one of `states`."""
-        request_id = as_request_id(request_id)
-        if request_id not in self.rows:
-            self.find([request_id])
-        row = self.rows[request_id]
-        if self.state[row] and self.state[row] not in states:
-            self.check_ready([request_id], np.array([row]))
-        return row
-
-    def check_ready(self, ids: list[RequestId], rows: Ints) -> None:
-        if np.count_nonzero(states := self.state[rows]):
-            i = states.argmax()
-            why = "swapped out; swap it in first" if states[i] == self.SWAPPED else "in a step that has not ended"
-            raise InvalidInputError(f"request {ids[i]!r} is {why}")
-
-    def check_new(self, request_id: Any) -> RequestId:
+    def record_of(self, request_id: object, *states: int) -> int:
+        """The record of a request, which must be ready or in one of `states`."""
         self.check_open()
-        if (checked := as_request_id(request_id)) in self.rows:
+        checked = as_request_id(request_id)
+        record = self.records.get(checked)
+        if record is None:
+            raise _unknown(checked)
+        state = self.state[record]
+        if state != READY and state not in states:
+            raise not_ready(checked, state)
+        return record
+
+    def check_ready(self, requests: Requests) -> None:
+        """Raises InvalidInputError if a request is swapped out or inside a step."""
+        states = self.state[requests.records]
+        if np.count_nonzero(states):
+            raise not_ready(requests.ids[states.argmax()], states.max())
+
+    def check_new(self, request_id: object) -> RequestId:
+        """The checked id, which must not be in the cache."""
+        self.check_open()
+        checked = as_request_id(request_id)
+        if checked in self.records:
             raise InvalidInputError(f"request {checked!r} is already in the cache")
         return checked
 
-    def new_row(self) -> int:
-        if not self._spare_rows:
-            self._add_rows(len(self.tokens))
-        return self._spare_rows.pop()
+    # Making and dropping records
 
-    def bind(self, request_id: RequestId, row: int) -> int:
-        self.rows[request_id], self._last_found = row, None
-        return row
+    def new_record(self) -> int:
+        """An empty record. It becomes a request only through `bind`, so it can be filled at leisure."""
+        if not self._spare_records:
+            self._grow(2 * self._capacity)
+        record = self._spare_records.pop()
+        self.lineage[record] = next(self._lineages)
+        return record
 
-    def clone(self, row: int) -> int:
-        """A new row that shares all of this one's pages."""
-        copy = self.new_row()
-        for name in self._HISTORY:
-            getattr(self, name)[copy] = getattr(self, name)[row]
+    def copy_history(self, source: int) -> int:
+        """A new record with all that is known of another's tokens, but with no page tables yet."""
+        record = self.new_record()
+        for name in (*_HISTORY, "lineage"):
+            column = getattr(self, name)
+            column[record] = column[source]
         for group in self.groups:
-            self.share(group, copy, self.pages(group, row))
-            group.released[copy] = group.released[row]
-        if row in self.notes:
-            self.notes[copy] = self.notes[row].copy()
-        self.touch(row)
-        return copy
+            group.released[record] = group.released[source]
+        if source in self.notes:
+            self.notes[record] = self.notes[source].copy()
+        if source in self.trails:
+            self.trails[record] = self.trails[source].copy()
+            self.forget_from(record, self.tokens[record])  # It may not be fed the ids that its source named ahead.
+        return record
 
-    def share(self, group: LayerGroup, row: int, pages: Ints) -> None:
-        group.pool.retain(pages[pages != RELEASED])
-        group.tables.put(row, pages)
-        self.may_share = True
+    def clone(self, source: int) -> int:
+        """A new record that shares all of another's pages."""
+        record = self.copy_history(source)
+        self.touch(source)
+        for group in self.groups:
+            self.share(group, record, self.pages(group, source))
+        return record
+
+    def bind(self, records: dict[RequestId, int]) -> None:
+        """Gives these ids these records, all in one write, and drops the records that they had."""
+        old_records = []
+        for request_id, record in records.items():
+            old = self.records.get(request_id)
+            if old is not None:
+                old_records.append(old)
+                for name in _PAIRING:  # These follow the id, as its twin in the other cache does.
+                    column = getattr(self, name)
+                    column[record] = column[old]
+        self._last_lookup = None
+        self.records.update(records)
+        for old in old_records:
+            self._drop(old)
 
     def remove(self, request_id: RequestId) -> None:
-        row, self._last_found = self.rows.pop(request_id), None
-        self.truncate(row, 0)
-        self.notes.pop(row, None)
-        for group in self.groups:
-            group.tables.clear(row)
-        for name in (*self._HISTORY, "state"):
-            getattr(self, name)[row] = 0
-        self._spare_rows.append(row)
+        """Forgets a request and lets go of its pages."""
+        self._last_lookup = None
+        self._drop(self.records.pop(request_id))
 
-    def pages(self, group: LayerGroup, row: int) -> Ints:
-        return group.tables.get(row, ceil_div(self.slots[row], self.page_size))
+    def forget_from(self, record: int, position: int) -> None:
+        """Forgets the ids and the provenance of a record's tokens from this position on, before those change."""
+        self.distrust_from(record, position)
+        if record in self.trails:
+            self.trails[record].cut(position, self.tokens[record], self.page_size)
 
-    def locate(self, group: LayerGroup, row: int, tokens: Ints) -> Ints:
-        """The slots in the pool of these tokens of a row."""
-        index, offset = np.divmod(tokens, self.page_size)
-        slots: Ints = group.tables.entries[group.tables.start[row] + index].astype(np.int64) * self.page_size + offset
-        return slots
+    def distrust_from(self, record: int, position: int) -> None:
+        """Forgets the provenance of a record's tokens from this position on."""
+        # The tree goes first: it is measured from `trusted`, and must never seem to begin earlier than it does.
+        for column in (self.tree_end, self.trusted, self.reused):
+            column[record] = min(column[record], position)
 
-    def truncate(self, row: int, slots: int) -> None:
-        keep, have = ceil_div(slots, self.page_size), ceil_div(self.slots[row], self.page_size)
-        for group in self.groups:
-            self.give_back(group, row, keep, have)
-            if not slots or (keep <= self.sink_pages and not self.context_len[row]):
-                group.released[row] = 0
-        self.slots[row] = slots
-        self.touch(row)
-
-    def give_back(self, group: LayerGroup, row: int, first: int, last: int) -> None:
-        if first < last:
-            where = group.tables.start[row] + np.arange(first, last)
-            pages = group.tables.entries[where]
-            group.pool.release(pages[pages != RELEASED])
-            group.tables.write(where, RELEASED)
-
-    def release_unseen(self, rows: Ints) -> None:
-        """Gives back the pages that have left their group's window."""
-        for group in self.groups:
-            if group.window:
-                first = np.maximum(group.released[rows], self.sink_pages)
-                last = self.first_page_kept(group, self.tokens[rows])
-                for i in ((last > first) & (self.context_len[rows] == 0)).nonzero()[0]:
-                    self.release(group, rows[i], first[i], last[i])
-
-    def release(self, group: LayerGroup, row: int, first: int, last: int) -> None:
-        self.give_back(group, row, first, last)
-        group.released[row] = last
-        self.touch(row)
-
-    def first_page_seen(self, group: LayerGroup, position: Any) -> Any:
-        """The first page, other than the sinks', that a token at this position can see."""
-        return np.maximum(position - group.window + 1, 0) // self.page_size if group.window else position * 0
-
-    def first_page_kept(self, group: LayerGroup, length: Any) -> Any:
-        """The first page, other than the sinks', that a request of this length keeps, so that it can be rewound."""
-        return self.first_page_seen(group, length - self.max_rewind)
-
-    def has_history(self, rows: Any, positions: Any) -> Any:
-        """Whether each row still holds all that a token at that position can see."""
-        held = np.ones(np.shape(rows), bool)
-        for group in self.groups:
-            if group.window:
-                held &= group.released[rows] <= np.maximum(self.first_page_seen(group, positions), self.sink_pages)
-        return held | (positions <= self.sink_pages * self.page_size) | (self.context_len[rows] > 0)
-
-    def holds_from(self, row: int, position: int) -> bool:
-        """Whether no window has released a page of the row from this token on."""
-        first = max(position // self.page_size, self.sink_pages)
-        return all(group.released[row] <= first for group in self.groups)
-
-    def touch(self, rows: Any) -> None:
-        """Marks metadata that was prepared for these rows as stale."""
+    def touch(self, records: Ints | slice | int) -> None:
+        """Marks metadata that was prepared for these records as stale."""
         self.epoch += 1
-        self.changed[rows] = self.epoch
+        self.changed[records] = self.epoch
 
-    def problems(self) -> list[str]:
-        found = []
+    # Pages
+
+    def num_pages(self, record: int) -> int:
+        """The length of a record's page tables, released entries included."""
+        return int(ceil_div(self.slots[record], self.page_size))
+
+    def pages(self, group: LayerGroup, record: int) -> Ints:
+        """A copy of a record's page table."""
+        return group.tables.get(record, self.num_pages(record))
+
+    def share(self, group: LayerGroup, record: int, pages: Ints) -> None:
+        """Gives a new record a table of pages that others hold, or that are idle."""
+        self.may_share = True
+        group.pool.retain(pages[pages != RELEASED])
+        group.tables.put(record, pages)
+
+    def truncate(self, record: int, slots: int) -> None:
+        """Shortens a record to so many slots, and lets go of the pages after them."""
+        self.touch(record)
+        keep = ceil_div(slots, self.page_size)
         for group in self.groups:
-            tables = [self.pages(group, row) for row in self.rows.values()]
-            held = np.concatenate([np.zeros(0, np.int32), *tables])
-            found += group.pool.problems(held[held != RELEASED])
-            for (request_id, row), pages in zip(self.rows.items(), tables, strict=True):
-                if self.state[row] != self.SWAPPED and (pages[group.released[row] :] == RELEASED).any():
-                    found.append(f"request {request_id!r} has lost a page")
-        return found
+            group.give_back(record, keep, self.num_pages(record))
+            only_sinks = keep <= group.sink_pages and not self.context_len[record]
+            if only_sinks or not slots:
+                group.released[record] = 0
+        self.slots[record] = slots
 
-    def _add_rows(self, count: int) -> None:
-        first = len(self.tokens)
-        for name in (*self._HISTORY, "changed", "state"):
-            setattr(self, name, np.pad(getattr(self, name), (0, count)))
+    def release(self, group: LayerGroup, record: int, first: int, last: int) -> None:
+        """Lets go of the pages at the indices `[first, last)`, which no later token of the request can see."""
+        self.touch(record)
+        group.give_back(record, first, last)
+        group.released[record] = last
+
+    def release_unseen(self, records: Ints) -> None:
+        """Lets go of the pages that have left their group's window. Contexts that are split across ranks keep all."""
         for group in self.groups:
-            group.tables.add_rows(count)
-            group.released = np.pad(group.released, (0, count))
-        self._spare_rows += range(first + count - 1, first - 1, -1)
+            if group.window:
+                first = np.maximum(group.released[records], group.sink_pages)
+                last = group.first_page_kept(self.tokens[records])
+                for i in ((last > first) & (self.context_len[records] == 0)).nonzero()[0]:
+                    self.release(group, records[i], first[i], last[i])
+
+    def has_history(self, records: Ints, positions: Ints) -> Bools:
+        """Whether each record still holds all that a token at its position can see."""
+        held = np.ones(len(records), bool)
+        for group in self.groups:
+            if group.window:
+                first_seen = np.maximum(group.first_page_seen(positions), group.sink_pages)
+                among_sinks = positions <= group.sink_pages * self.page_size
+                held &= (group.released[records] <= first_seen) | among_sinks
+        held |= self.context_len[records] > 0
+        return held
+
+    def holds_from(self, record: int, position: int) -> bool:
+        """Whether no window has released a page of the record from this position on."""
+        index = position // self.page_size
+        return all(group.released[record] <= max(index, group.sink_pages) for group in self.groups)
+
+    def check_integrity(self) -> None:
+        """Raises AttnmuxError if the page tables and the pools disagree, or InvalidInputError inside a step."""
+        self.check_open()
+        for request_id in self.records:
+            self.record_of(request_id, SWAPPED)
+        problems = []
+        for group in self.groups:
+            problems += group.pool.problems(self._held_pages(group))
+            for request_id, record in self.records.items():
+                kept = self.pages(group, record)[group.released[record] :]
+                if self.state[record] == READY and (kept == RELEASED).any():
+                    problems.append(f"request {request_id!r} has lost a page")
+        if problems:
+            raise AttnmuxError(f"the KV cache is corrupt: {'; '.join(problems)}")
+
+    def _held_pages(self, group: LayerGroup) -> Ints:
+        """Each page of a group, once for each request or open transaction that holds it."""
+        records = np.array(list(self.records.values()), np.int64)
+        where = ranges(group.tables.start[records], ceil_div(self.slots[records], self.page_size))
+        pages = group.tables.entries[where]
+        return np.concatenate([pages[pages != RELEASED], *group.replaced.values()])
+
+    def _drop(self, record: int) -> None:
+        """Makes a record spare once it has lost its id."""
+        self.truncate(record, 0)
+        for group in self.groups:
+            group.tables.clear(record)
+        for table in (self.trails, self.notes, self.swapped):
+            table.pop(record, None)
+        for name in _COLUMNS:
+            getattr(self, name)[record] = 0
+        self._spare_records.append(record)
+
+    def _grow(self, capacity: int) -> None:
+        for name in (*_COLUMNS, "changed"):
+            setattr(self, name, grown(getattr(self, name), capacity))
+        for group in self.groups:
+            group.grow(capacity)
+        self._spare_records += reversed(range(self._capacity, capacity))
+        self._capacity = capacity
+
+    def _rebuild(self) -> None:
+        """Derives all else from the facts."""
+        self._last_lookup = None
+        unused = np.setdiff1d(np.arange(1, self._capacity), list(self.records.values()))
+        self.touch(unused)
+        for name in _COLUMNS:
+            getattr(self, name)[unused] = 0
+        for table in (self.trails, self.notes, self.swapped):
+            for record in table.keys() - self.records.values():
+                del table[record]
+        self._spare_records = unused[::-1].tolist()
+        for group in self.groups:
+            group.released[unused] = 0
+            group.tables.rebuild(unused)
+            group.pool.rebuild(self._held_pages(group))
 
 
-def as_id_list(request_ids: Any) -> list[Any]:
-    ids = request_ids.tolist() if hasattr(request_ids, "tolist") else request_ids
-    if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
-        raise InvalidInputError(f"request_ids must be a list, got {request_ids!r:.80}")
-    return list(ids)
+def not_ready(request_id: RequestId, state: int) -> InvalidInputError:
+    """The error for a request that is swapped out or inside a step."""
+    if state == SWAPPED:
+        return InvalidInputError(f"request {request_id!r} is swapped out; swap it in first")
+    return InvalidInputError(f"request {request_id!r} is in a step that has not ended")
 
 
-def as_request_id(value: Any) -> RequestId:
-    try:
-        return value if isinstance(value, str) else operator.index(value)
-    except TypeError:
-        raise InvalidInputError(f"a request id must be an integer or a string, got {value!r:.80}") from None
+def _unknown(request_id: RequestId) -> InvalidInputError:
+    return InvalidInputError(f"request {request_id!r} is not in the cache: never added, or freed")

@@ -1,37 +1,55 @@
-"""A pool of page numbers with reference counts. Every operation costs a constant per page."""
+"""A pool of page numbers, with their reference counts and the keys under which they can be found again."""
 
 from collections import OrderedDict
+from dataclasses import dataclass
 
 import numpy as np
 
 from attnmux.arrays import Bools, Ints
+from attnmux.kvcache.provenance import Provenance
+
+
+@dataclass(slots=True)
+class PublishedPage:
+    """An entry of the prefix index."""
+
+    page: int
+    provenance: Provenance
+    proof: int  # the number of the last proof that it depends on, or 0; see `ProofQueue`
 
 
 class PagePool:
-    """A page is free, held by requests, or idle: held by nobody, but findable by its key until it is evicted."""
+    """A page is free, held by requests, or idle: held by nobody, but published until it is evicted.
+
+    Only `published` is a fact of the pool's own. All else follows from it and the page tables; see `rebuild`.
+    Except for that and `unpublish`, every operation costs a constant for each page that it is given.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.refs = np.zeros(size, np.int32)
+        self.published: dict[bytes, PublishedPage] = {}
         self.evictions = 0
-        self._free = np.arange(size - 1, -1, -1, dtype=np.int32)  # a stack
+        self._free = np.arange(size - 1, -1, -1, dtype=np.int32)  # a stack, with the lowest page on top
         self._num_free = size
-        self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
-        self._page_of: dict[bytes, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
         self._key_of: dict[int, bytes] = {}
-        self._keyed = np.zeros(size, bool)
+        self._has_key = np.zeros(size, bool)
 
     @property
     def num_idle(self) -> int:
+        """The pages that only the prefix index keeps."""
         return len(self._idle)
 
     @property
     def available(self) -> int:
+        """The pages that `take` can give."""
         return self._num_free + len(self._idle)
 
     def take(self, count: int) -> Ints:
-        """Free pages, then evicted ones. The caller has checked `available`."""
-        top, self._num_free = self._num_free, max(self._num_free - count, 0)
+        """Gives free pages, then evicted ones, each with one holder. The caller has checked `available`."""
+        top = self._num_free
+        self._num_free = max(top - count, 0)
         pages: Ints = self._free[self._num_free : top][::-1].copy()
         if count > top:
             pages = np.concatenate([pages, self._evict(count - top)])
@@ -45,53 +63,83 @@ class PagePool:
         self.refs[pages] += 1
 
     def release(self, pages: Ints) -> None:
-        """Takes a holder from each of these distinct pages, given head first."""
+        """Takes a holder from each of these distinct pages, which are given head first."""
         self.refs[pages] -= 1
-        # Reversed, so that tails are evicted before heads and `take` repeats itself after a rollback.
+        # They are reversed, so that tails are evicted before heads and `take` repeats itself after a rollback.
         unheld = pages[self.refs[pages] == 0][::-1]
-        keyed = self._keyed[unheld]
-        self._idle.update(dict.fromkeys(unheld[keyed].tolist()))
-        freed = unheld[~keyed]
+        has_key = self._has_key[unheld]
+        self._idle.update(dict.fromkeys(unheld[has_key].tolist()))
+        freed = unheld[~has_key]
         self._free[self._num_free : self._num_free + len(freed)] = freed
         self._num_free += len(freed)
 
-    def is_keyed(self, pages: Ints) -> Bools:
-        return self._keyed[pages]
+    def release_each(self, pages: Ints) -> None:
+        """Like `release`, for pages that may repeat."""
+        for i in reversed(range(len(pages))):
+            self.release(pages[i : i + 1])
+
+    def is_published(self, pages: Ints) -> Bools:
+        """Whether each of these pages is in the prefix index."""
+        return self._has_key[pages]
 
     def is_shared(self, pages: Ints) -> Bools:
-        """Whether someone else reads, or may come to read, these pages of a request."""
-        shared: Bools = (self.refs[pages] > 1) | self._keyed[pages]
+        """Whether someone else reads, or may come to read, each of these pages of a request."""
+        shared: Bools = (self.refs[pages] > 1) | self._has_key[pages]
         return shared
 
-    def find(self, key: bytes) -> int:
-        return self._page_of.get(key, -1)
+    def publish(self, key: bytes, page: int, provenance: Provenance, proof: int) -> None:
+        """Makes a held page findable, unless another page has that key or this page has another."""
+        if key not in self.published and page not in self._key_of:
+            self.published[key] = PublishedPage(page, provenance, proof)
+            self._key_of[page] = key
+            self._has_key[page] = True
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page], self._keyed[page] = page, key, True
+    def unpublish(self, first_proof: int) -> None:
+        """Drops the entries that depend on this proof or a later one; 0 drops all. Their idle pages become free."""
+        self.published = {key: entry for key, entry in self.published.items() if entry.proof < first_proof}
+        self._sort_pages()
 
-    def unpublish_all(self) -> None:
-        self._free[self._num_free : self.available] = list(self._idle)
-        self._num_free = self.available
-        self._idle, self._page_of, self._key_of, self._keyed[:] = OrderedDict(), {}, {}, False
+    def rebuild(self, held: Ints) -> None:
+        """Derives the pool's state anew from `published` and `held`, which lists a page once for each holder."""
+        self.refs = np.bincount(held, minlength=self.size).astype(np.int32)
+        self._sort_pages()
+
+    def problems(self, held: Ints) -> list[str]:
+        """What is inconsistent, given that `held` lists a page once for each holder."""
+        free = self._free[: self._num_free]
+        idle = np.array(list(self._idle), np.int32)
+        num_states = np.bincount(np.concatenate([free, idle]), minlength=self.size) + (self.refs > 0)
+        key_of = {entry.page: key for key, entry in self.published.items()}
+        found = []
+        if (np.bincount(held, minlength=self.size) != self.refs).any():
+            found.append("reference counts differ from the page tables")
+        if (num_states != 1).any():
+            found.append("a page is leaked, or in two states")
+        if self._has_key[free].any() or not self._has_key[idle].all():
+            found.append("a free page has a key, or an idle one has none")
+        if len(key_of) != len(self.published):
+            found.append("a page has two keys")
+        if key_of != self._key_of or np.flatnonzero(self._has_key).tolist() != sorted(key_of):
+            found.append("the prefix index is inconsistent")
+        return found
 
     def _evict(self, count: int) -> Ints:
         pages = [self._idle.popitem(last=False)[0] for _ in range(count)]
         for page in pages:
-            del self._page_of[self._key_of.pop(page)]
-        self._keyed[pages] = False
+            del self.published[self._key_of.pop(page)]
+        self._has_key[pages] = False
         self.evictions += count
         return np.array(pages, np.int32)
 
-    def problems(self, held: Ints) -> list[str]:
-        """What is inconsistent, given every page of every request."""
-        free, idle = self._free[: self._num_free], np.array(list(self._idle), np.int32)
-        states = np.bincount(np.concatenate([free, idle]), minlength=self.size) + (self.refs > 0)
-        checks = {
-            "reference counts differ from the page tables": (np.bincount(held, minlength=self.size) != self.refs).any(),
-            "a page is leaked, or in two states": (states != 1).any(),
-            "a free page has a key, or an idle one has none": self._keyed[free].any() or not self._keyed[idle].all(),
-            "the prefix index is inconsistent": {page: key for key, page in self._page_of.items()} != self._key_of
-            or np.flatnonzero(self._keyed).tolist() != sorted(self._key_of),
-        }
-        return [problem for problem, found in checks.items() if found]
+    def _sort_pages(self) -> None:
+        """Sorts the pages that nobody holds into idle and free ones. Those that stay idle keep their order."""
+        self._key_of = {entry.page: key for key, entry in self.published.items()}
+        self._has_key[:] = False
+        self._has_key[list(self._key_of)] = True
+        unheld = self.refs == 0
+        is_idle = unheld & self._has_key
+        still_idle = [page for page in self._idle if is_idle[page]]
+        self._idle = OrderedDict.fromkeys(still_idle + np.flatnonzero(is_idle).tolist())
+        free = np.flatnonzero(unheld & ~self._has_key)
+        self._free[: len(free)] = free[::-1]
+        self._num_free = len(free)

@@ -1,156 +1,244 @@
-"""Finding full pages again by the tokens that led up to them."""
+"""The prefix cache: offering full pages to later requests, and finding them again by the tokens that led up to them."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from attnmux.arrays import Ints
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.ledger import Ledger, RequestId
+from attnmux.kvcache.ids import RequestId
+from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.proofs import ProofQueue
+from attnmux.kvcache.provenance import Provenance, agreed_length
 from attnmux.kvcache.tables import RELEASED
+from attnmux.kvcache.trail import TOKEN_BYTES, Trail
 
-_TOKEN_BYTES = 8
 
+class Hit(NamedTuple):
+    """The cached pages that a prompt can start from."""
 
-@dataclass
-class Trail:
-    """The token ids of one request, as far as they are known."""
-
-    tokens: bytearray
-    digests: list[bytes] = field(default_factory=list)  # of the namespace, then of each published page
-    open: bool = True  # False once it is unclear where further ids would stand
-    publishes: bool = True
-
-    def __len__(self) -> int:
-        return len(self.tokens) // _TOKEN_BYTES
-
-    def copy(self) -> "Trail":
-        return Trail(self.tokens.copy(), self.digests.copy(), self.open, self.publishes)
+    trail: Trail  # of the whole prompt
+    length: int  # the tokens that the pages hold
+    tables: Ints  # [layer groups, pages], with RELEASED where a windowed group has no page
+    provenance: Provenance | None  # under which all of the pages are right, if there are any
+    proof: int  # the number of the last proof that they depend on
 
 
 class PrefixIndex:
-    """A page's key is its own tokens after the SHA-256 of the key before it, so each hit compares the tokens."""
+    """A page's key is the SHA-256 of the key before it, followed by its own tokens. So each hit compares the tokens.
 
-    def __init__(self, ledger: Ledger) -> None:
+    Attributes:
+        enabled: Whether prefixes are reused. If not, no request has a trail and nothing is ever published.
+        admitted_tokens: The tokens of all prompts that were admitted.
+        reused_tokens: Those of them that were found in the cache.
+    """
+
+    def __init__(self, ledger: Ledger, enabled: bool) -> None:
+        self.enabled = enabled
+        self.proofs = ProofQueue()
+        self.admitted_tokens = 0
+        self.reused_tokens = 0
         self._ledger = ledger
-        self.trails: dict[int, Trail] = {}  # by row
 
-    def match(self, token_ids: Ints, root: bytes) -> tuple[Trail, list[Ints]]:
-        """The trail of a prompt, and each group's pages for its longest usable prefix short of the whole."""
+    # Finding pages
+
+    def match(self, token_ids: Ints, namespace: object) -> Hit:
+        """The longest usable prefix of a prompt, short of the whole. It waits for the proofs that this depends on."""
+        root = hashlib.sha256(_spell(namespace).encode()).digest()
+        hit = self._look_up(token_ids, root)
+        failure = self.proofs.failure_up_to(hit.proof)
+        if failure is None:
+            return hit
+        self.withdraw(failure)
+        return self._look_up(token_ids, root)
+
+    def admit(self, request_id: RequestId, token_ids: Ints, namespace: object) -> int:
+        """Creates a request that starts from what `match` finds, and returns the number of those tokens."""
         ledger = self._ledger
+        hit = self.match(token_ids, namespace)
+        admitted_tokens = self.admitted_tokens + len(token_ids)
+        reused_tokens = self.reused_tokens + hit.length
+
+        def create() -> None:
+            record = ledger.new_record()
+            if self.enabled:
+                self._adopt(record, hit)
+            ledger.bind({request_id: record})
+            count()
+
+        def count() -> None:
+            if request_id in ledger.records:
+                self.admitted_tokens = admitted_tokens
+                self.reused_tokens = reused_tokens
+
+        ledger.atomically(create, repair=count)
+        return hit.length
+
+    def _look_up(self, token_ids: Ints, root: bytes) -> Hit:
+        """Follows a prompt's keys for as long as their pages are published and have one provenance."""
+        groups = self._ledger.groups
+        page_size = self._ledger.page_size
         trail = Trail(bytearray(token_ids.tobytes()), [root])
-        found = []
-        for key in self._keys(trail, (len(trail) - 1) // ledger.page_size):
-            pages = [group.pool.find(key) for group in ledger.groups]
-            if any(page < 0 and not group.window for page, group in zip(pages, ledger.groups, strict=True)):
+        most = (len(trail) - 1) // page_size if self.enabled else 0
+        chain = _Chain(self._ledger)
+        for index in range(most):
+            key = self._key(trail, index)
+            if not chain.extend(key):
                 break
-            found.append(pages)
-        tables = np.array(found, np.int32).reshape(-1, len(ledger.groups)).T
-        counts = np.arange(len(found) + 1)
-        usable = np.ones(len(counts), bool)
-        for group, table in zip(ledger.groups, tables, strict=True):
-            if group.window:  # needs only the sinks and the last window of a prefix
-                missing = np.concatenate([[0], np.cumsum(table < 0)])
-                first = ledger.first_page_kept(group, counts * ledger.page_size)
-                usable &= (missing == missing[first]) & (missing[np.minimum(counts, ledger.sink_pages)] == 0)
-        count = int(counts[usable][-1])
+            trail.digests.append(hashlib.sha256(key).digest())
+        tables = np.array(chain.pages, np.int32).reshape(-1, len(groups)).T
+        count = self._usable_pages(tables)
         del trail.digests[count + 1 :]
-        return trail, list(tables[:, :count])
+        proof = max(chain.proofs[:count], default=0)
+        return Hit(trail, count * page_size, tables[:, :count], chain.provenance, proof)
 
-    def adopt(self, row: int, trail: Trail, tables: list[Ints]) -> int:
-        """Gives a new row what `match` found, and returns the number of tokens."""
+    def _usable_pages(self, tables: Ints) -> int:
+        """The most pages of a chain that a request can start from. A windowed group needs its sinks and last window."""
+        counts = np.arange(tables.shape[1] + 1)
+        usable = np.ones(len(counts), bool)
+        for group, table in zip(self._ledger.groups, tables, strict=True):
+            if group.window:
+                missing_before = np.concatenate([[0], np.cumsum(table == RELEASED)])
+                first_kept = group.first_page_kept(counts * group.page_size)
+                usable &= missing_before == missing_before[first_kept]
+                usable &= missing_before[np.minimum(counts, group.sink_pages)] == 0
+        return int(counts[usable][-1])
+
+    def _adopt(self, record: int, hit: Hit) -> None:
         ledger = self._ledger
-        cached = len(tables[0]) * ledger.page_size
-        for group, pages in zip(ledger.groups, tables, strict=True):
-            if (first := ledger.first_page_kept(group, cached)) > ledger.sink_pages:
-                pages[ledger.sink_pages : first] = RELEASED
-                group.released[row] = first
-            ledger.share(group, row, pages)
-        ledger.tokens[row] = ledger.slots[row] = ledger.reusable[row] = ledger.reused[row] = cached
-        ledger.tree_end[row], self.trails[row] = cached, trail
-        return cached
+        for group, pages in zip(ledger.groups, hit.tables, strict=True):
+            first_kept = group.first_page_kept(hit.length)
+            if first_kept > group.sink_pages:
+                pages[group.sink_pages : first_kept] = RELEASED
+                group.released[record] = first_kept
+            ledger.share(group, record, pages)
+        for column in (ledger.tokens, ledger.slots, ledger.trusted, ledger.reused):
+            column[record] = hit.length
+        ledger.provenance[record] = hit.provenance
+        ledger.trails[record] = hit.trail
 
-    def record(self, row: int, token_ids: Ints) -> None:
-        if self.trails[row].open:
-            self.trails[row].tokens += token_ids.tobytes()
-            self.publish(row)
+    # Naming tokens
+
+    def name_tokens(self, record: int, token_ids: Ints) -> None:
+        """Adds ids to a request's trail, and publishes the pages that lacked only those."""
+
+        def change() -> None:
+            self._ledger.trails[record].append(token_ids)
+            self.publish(record)
+
+        self._ledger.atomically(change, repair=partial(self.publish, record))
 
     def unnamed(self, request_id: RequestId, token_ids: Ints) -> Ints:
-        """Those of a request's next tokens that `record` has yet to get. The others must match their names."""
-        row = self._ledger.rows.get(request_id, 0)
-        trail, cached = self.trails.get(row), int(self._ledger.tokens[row])
+        """Those of a request's next tokens that its trail lacks. The others must match their names."""
+        record = self._ledger.records.get(request_id, 0)
+        trail = self._ledger.trails.get(record)
+        cached = int(self._ledger.tokens[record])
         if trail is None or len(trail) < cached:
             return token_ids[:0]
-        named = trail.tokens[cached * _TOKEN_BYTES : (cached + len(token_ids)) * _TOKEN_BYTES]
-        if not token_ids.tobytes().startswith(named):
-            names = np.frombuffer(named, np.int64)
-            i = (names != token_ids[: len(names)]).argmax()
+        if len(trail) == cached:
+            return token_ids
+        names = trail.ids(cached, cached + len(token_ids))
+        differs = names != token_ids[: len(names)]
+        if differs.any():
+            i = differs.argmax()
             raise InvalidInputError(
                 f"token {cached + i} of request {request_id!r} was announced as {names[i]}, got {token_ids[i]}; "
                 f"its first {cached} tokens are cached, so give only the rest"
             )
-        return token_ids[len(named) // _TOKEN_BYTES :]
+        return token_ids[len(names) :]
 
-    def publish(self, row: int) -> None:
-        """Makes the pages findable that are now full, committed and named."""
-        if (trail := self.trails.get(row)) is None or not trail.publishes:
-            return
-        ledger, done = self._ledger, len(trail.digests) - 1
-        for index, key in enumerate(self._keys(trail, min(len(trail), ledger.reusable[row]) // ledger.page_size), done):
-            for group in ledger.groups:
-                if (page := int(group.tables.entries[group.tables.start[row] + index])) != RELEASED:
-                    group.pool.publish(page, key)
+    # Offering and withdrawing pages
 
-    def republish(self, row: int) -> None:
-        """Offers all of a row's pages again, since those that it published may have been evicted meanwhile."""
-        if (trail := self.trails.get(row)) is not None:
-            del trail.digests[1:]
-            self.publish(row)
-
-    def inherit(self, copy: int, row: int) -> None:
-        """Gives a clone the ids of the tokens that it has. It may not be fed those that its parent named ahead."""
-        if row in self.trails:
-            self.trails[copy] = self.trails[row].copy()
-            self.cut(copy, self._ledger.tokens[copy])
-
-    def mix(self, beams: Ints) -> None:
-        """After `[requests, beams]` rows have traded tokens: their ids are unknown, and any may hold reused ones."""
-        reused = self._ledger.reused[beams].max(1, keepdims=True)
-        for row in beams.ravel().tolist():
-            self.cut(row, 0, close=True)
-        self._ledger.reused[beams] = reused
-
-    def cut(self, row: int, length: int, *, close: bool = False) -> Ints:
-        """Forgets, and returns, the ids of a row from `length` on. Called before its tokens are dropped."""
+    def publish(self, record: int) -> None:
+        """Offers the pages of a request that are now full, trusted and named. It is safe to repeat."""
         ledger = self._ledger
-        for column in (ledger.reusable, ledger.tree_end, ledger.reused):
-            column[row] = min(column[row], length)
-        if (trail := self.trails.get(row)) is None:
-            return np.zeros(0, np.int64)
-        # Ids ahead of the cache may or may not be fed after all. A wrong guess would serve wrong pages.
-        trail.open &= not close and len(trail) <= int(ledger.tokens[row])
-        dropped = np.frombuffer(trail.tokens[length * _TOKEN_BYTES :], np.int64)
-        del trail.tokens[length * _TOKEN_BYTES :], trail.digests[length // ledger.page_size + 1 :]
-        return dropped
-
-    def _keys(self, trail: Trail, count: int) -> Iterator[bytes]:
-        """The keys of the pages from the trail's last digest up to `count`. It gains their digests."""
-        width = self._ledger.page_size * _TOKEN_BYTES
-        for index in range(len(trail.digests) - 1, count):
-            key = trail.digests[-1] + trail.tokens[index * width : (index + 1) * width]
+        trail = ledger.trails.get(record)
+        if trail is None or not trail.publishes:
+            return
+        first = len(trail.digests) - 1
+        last = min(len(trail), int(ledger.trusted[record])) // ledger.page_size
+        if first >= last:
+            return
+        provenance = ledger.provenance[record]
+        proof = int(ledger.proof[record])
+        starts = [int(group.tables.start[record]) for group in ledger.groups]
+        for index in range(first, last):
+            key = self._key(trail, index)
+            for group in ledger.groups:
+                page = group.tables.entries.item(starts[group.index] + index)
+                if page != RELEASED:
+                    group.pool.publish(key, page, provenance, proof)
             trail.digests.append(hashlib.sha256(key).digest())
-            yield key
+
+    def republish(self, record: int) -> None:
+        """Offers all of a request's pages again, since those that it published may have been evicted meanwhile."""
+        trail = self._ledger.trails.get(record)
+        if trail is not None:
+            del trail.digests[1:]
+            self.publish(record)
+
+    def withdraw(self, first_proof: int = 0) -> None:
+        """Unpublishes the pages that depend on this proof or a later one, and stops the requests that do.
+
+        By default that is every page and every request.
+        """
+        ledger = self._ledger
+
+        def change() -> None:
+            for record, trail in ledger.trails.items():
+                if ledger.proof[record] >= first_proof:
+                    trail.publishes = False
+            for group in ledger.groups:
+                group.pool.unpublish(first_proof)
+            self.proofs.clear()
+
+        ledger.atomically(change, repair=change)
+
+    def _key(self, trail: Trail, index: int) -> bytes:
+        width = self._ledger.page_size * TOKEN_BYTES
+        return trail.digests[index] + trail.tokens[index * width : (index + 1) * width]
 
 
-def namespace_digest(namespace: Any) -> bytes:
-    return hashlib.sha256(_spell(namespace).encode()).digest()
+class _Chain:
+    """Published pages that follow one another, and are all right under the provenance of the latest.
+
+    Several requests may have written them, under rules that differ only where it had no effect yet.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.pages: list[list[int]] = []  # by index, then by layer group
+        self.proofs: list[int] = []  # by index
+        self.provenance: Provenance | None = None
+        self._ledger = ledger
+        self._length = 0  # the tokens up to the end of the latest page
+
+    def extend(self, key: bytes) -> bool:
+        """Adds each group's page with this key, if the chain can go on."""
+        pages = []
+        proof = 0
+        for group in self._ledger.groups:
+            entry = group.pool.published.get(key)
+            if entry is None:
+                if not group.window:
+                    return False
+                pages.append(RELEASED)
+                continue
+            if entry.provenance is not self.provenance:
+                if self.provenance is not None and agreed_length(self.provenance, entry.provenance) < self._length:
+                    return False
+                self.provenance = entry.provenance
+            self._length = (len(self.pages) + 1) * group.page_size
+            pages.append(entry.page)
+            proof = max(proof, entry.proof)
+        self.pages.append(pages)
+        self.proofs.append(proof)
+        return True
 
 
-def _spell(namespace: Any) -> str:
-    """Only types whose text is their whole identity: an object's address can come round again."""
+def _spell(namespace: object) -> str:
+    """Takes only types whose text is their whole identity, since an object's address can come round again."""
     if isinstance(namespace, tuple):
         return f"({','.join(map(_spell, namespace))})"
     if namespace is None or isinstance(namespace, str | bytes | int):

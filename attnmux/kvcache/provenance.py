@@ -5,10 +5,12 @@ that each layer followed. This file holds only values; `publishing.py` applies t
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from attnmux.arrays import Ints
+from attnmux.limits import MAX_POSITION
 from attnmux.parallel.mapping import StarConfig
 
 
@@ -34,7 +36,7 @@ class Rule:
     chunk: int | None = None
     sink_tokens: int = 0
     star: StarConfig | None = None
-    details: Hashable = None
+    details: Hashable = field(default=None, hash=False)  # Hashing them would slow a step down.
     publishes: bool = False
     publishes_paths: bool = False
 
@@ -44,9 +46,19 @@ class Rule:
             return replace(self, mask="causal")
         return self
 
-    def agrees_with(self, other: "Rule", length: int) -> bool:
-        """Whether both rules give the same results for the first `length` tokens of a request."""
-        return self is other or self._within(length) == other._within(length)
+    def agreed_length(self, other: "Rule") -> int:
+        """The most leading tokens of a request for which both rules give the same results."""
+        if self.mask != other.mask or self.details != other.details:
+            return 0
+        # A window, a chunk or a Star block hides nothing from the tokens that fit within it.
+        sizes: list[int | None] = []
+        if self.window != other.window or self.sink_tokens != other.sink_tokens:
+            sizes += [self.window, other.window]
+        if self.chunk != other.chunk:
+            sizes += [self.chunk, other.chunk]
+        if self.star != other.star:
+            sizes += [star.block_size for star in (self.star, other.star) if star]
+        return min((size for size in sizes if size), default=MAX_POSITION)
 
     def describe(self) -> str:
         """The rule in a few words, for an error message."""
@@ -61,29 +73,18 @@ class Rule:
             words.append(f"Star blocks of {self.star.block_size} with an anchor of {self.star.cp_anchor_size}")
         return ", ".join(words)
 
-    def _within(self, length: int) -> "Rule":
-        """This rule without what has no effect on the first `length` tokens."""
-        rule = replace(self, publishes=False, publishes_paths=False)
-        if self.window is None or self.window >= length:
-            rule = replace(rule, window=None, sink_tokens=0)
-        if self.chunk and self.chunk >= length:
-            rule = replace(rule, chunk=None)
-        if self.star and self.star.block_size >= length:
-            rule = replace(rule, star=None)
-        return rule
-
 
 @dataclass(frozen=True, eq=False)
 class Provenance:
-    """The rule that each layer followed for a run of tokens. A cache makes one object for each distinct value."""
+    """The rule that each layer followed for a run of tokens. `==` compares identities; see `agreed_length`."""
 
     rules: dict[int, Rule]  # by layer index, for every layer that the cache stores
 
-    def agrees_with(self, other: "Provenance", length: int) -> bool:
-        """Whether both give the same keys to the first `length` tokens of a request."""
-        if self is other or length == 0:
-            return True
-        return all(rule.agrees_with(other.rules[layer_idx], length) for layer_idx, rule in self.rules.items())
+
+@lru_cache(maxsize=256)
+def agreed_length(first: Provenance, second: Provenance) -> int:
+    """The most leading tokens of a request that get the same keys under both provenances."""
+    return min(rule.agreed_length(second.rules[layer_idx]) for layer_idx, rule in first.rules.items())
 
 
 class LayerWrite(NamedTuple):

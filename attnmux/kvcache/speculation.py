@@ -1,46 +1,81 @@
 """Taking back the last tokens of a request: all of them, or all but one path of a tree."""
 
+from functools import partial
+
 import numpy as np
 
-from attnmux.arrays import Ints, IntsLike, as_int, as_ints
+from attnmux.arrays import Ints, IntsLike, as_int, as_ints, ranges
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.ledger import Ledger, RequestId
+from attnmux.kvcache.group import LayerGroup
+from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.prefix import PrefixIndex
-from attnmux.kvcache.reservation import Reservation
+from attnmux.kvcache.storage import Move, SlotWrite, Storage
 
 
-def rewind(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_tokens: int) -> None:
-    row = ledger.row(request_id)
-    _drop(ledger, prefixes, row, _check_reach(ledger, row, num_tokens, "num_tokens"))
+def rewind(ledger: Ledger, record: int, num_tokens: int) -> None:
+    """Drops a request's last tokens, with their ids and their provenance."""
+    count = _check_reach(ledger, record, num_tokens, "num_tokens")
+    if not count:
+        return
+    tokens = int(ledger.tokens[record]) - count
+    slots = _slots_without(ledger, record, count)
+
+    def change() -> None:
+        ledger.forget_from(record, tokens)
+        _shorten(ledger, record, tokens, slots)
+
+    ledger.atomically(change, repair=change)
 
 
-def keep_path(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
-    row = ledger.row(request_id)
-    count = _check_reach(ledger, row, num_draft, "num_draft")
-    path = as_ints(accepted, "accepted", high=max(count - 1, 0))
-    if len(path) > count or (np.diff(path) <= 0).any():
-        raise InvalidInputError(f"accepted must be rising indices below num_draft={count}, got {path.tolist()}")
-    start = ledger.tokens[row] - count
-    if len(path) and not ledger.context_len[row] and not ledger.holds_from(row, start):
-        raise _released("num_draft", count)
-    moved = (path != np.arange(len(path))).nonzero()[0]
-    if len(moved) and not ledger.remote_tail[row]:
-        base = ledger.slots[row] - count
-        _move(ledger, request_id, base + path[moved], base + moved)
-    trusted = ledger.reusable[row] >= start and ledger.tree_end[row] == ledger.tokens[row]
-    names = prefixes.cut(row, start)
-    _drop(ledger, prefixes, row, count - len(path))
-    if trusted:
-        ledger.reusable[row] = ledger.tree_end[row] = ledger.tokens[row]
-    if len(names):
-        prefixes.record(row, names[path[path < len(names)]])
+def keep_path(
+    ledger: Ledger, storage: Storage, prefixes: PrefixIndex, record: int, num_draft: int, accepted: IntsLike
+) -> None:
+    """Moves the accepted ones of a request's last `num_draft` tokens together, and drops the others."""
+    count = _check_reach(ledger, record, num_draft, "num_draft")
+    path = _check_path(ledger, record, count, accepted)
+    start = int(ledger.tokens[record]) - count
+    num_unmoved = int(np.count_nonzero(path == np.arange(len(path))))  # The path rises, so these come first.
+    unmoved_end = start + num_unmoved
+    tokens = start + len(path)
+    slots = _slots_without(ledger, record, count - len(path))
+    # After causal steps, a token that moves has seen one that is dropped, so only the unmoved ones stay trusted.
+    in_one_tree = _lies_in_one_tree(ledger, record, start, unmoved_end)
+    moved = path[num_unmoved:]
+    moved_ids = _names(ledger, record, start + moved)
+    writes = _read_moved_tokens(ledger, storage, record, count, moved, num_unmoved)
+
+    def change() -> None:
+        storage.write_slots(writes)
+        ledger.forget_from(record, unmoved_end)
+        if record in ledger.trails:
+            ledger.trails[record].append(moved_ids)
+        if len(path) < count:
+            _shorten(ledger, record, tokens, slots)
+        ledger.tree_end[record] = 0
+        if in_one_tree:
+            ledger.trusted[record] = tokens
+            prefixes.publish(record)
+
+    ledger.atomically(change, repair=change)
 
 
-def _check_reach(ledger: Ledger, row: int, count: int, name: str) -> int:
-    count = as_int(count, name, 0, max(ledger.tokens[row] - ledger.context_len[row], 0))
-    if count and not ledger.has_history(row, ledger.tokens[row] - count):
+def _check_reach(ledger: Ledger, record: int, given: int, name: str) -> int:
+    """Checks a number of last tokens. A context that is split across ranks cannot be taken back."""
+    length = ledger.tokens[record]
+    count = as_int(given, name, 0, max(length - ledger.context_len[record], 0))
+    if count and not ledger.has_history(np.array([record]), np.array([length - count]))[0]:
         raise _released(name, count)
     return count
+
+
+def _check_path(ledger: Ledger, record: int, num_draft: int, accepted: IntsLike) -> Ints:
+    path = as_ints(accepted, "accepted", high=max(num_draft - 1, 0))
+    if len(path) > num_draft or (np.diff(path) <= 0).any():
+        raise InvalidInputError(f"accepted must be rising indices below num_draft={num_draft}, got {path.tolist()}")
+    start = ledger.tokens[record] - num_draft
+    if len(path) and not ledger.context_len[record] and not ledger.holds_from(record, start):
+        raise _released("num_draft", num_draft)
+    return path
 
 
 def _released(name: str, count: int) -> InvalidInputError:
@@ -49,20 +84,66 @@ def _released(name: str, count: int) -> InvalidInputError:
     )
 
 
-def _drop(ledger: Ledger, prefixes: PrefixIndex, row: int, count: int) -> None:
-    if count:
-        prefixes.cut(row, ledger.tokens[row] - count)
-        ledger.truncate(row, ledger.slots[row] - (0 if ledger.remote_tail[row] else count))
-        ledger.tokens[row] -= count
-        if not ledger.tokens[row]:
-            ledger.notes.pop(row, None)
+def _lies_in_one_tree(ledger: Ledger, record: int, start: int, unmoved_end: int) -> bool:
+    """Whether the drafts end with all of one step's tree, and the path keeps every token that the tree grew from."""
+    tree_start = ledger.trusted[record]
+    ends_with_tree = tree_start < ledger.tree_end[record] == ledger.tokens[record]
+    return bool(ends_with_tree and start <= tree_start <= unmoved_end)
 
 
-def _move(ledger: Ledger, request_id: RequestId, sources: Ints, targets: Ints) -> None:
-    """Copies tokens within a request, having made the pages from the first target on its own."""
-    ids, rows = ledger.find([request_id])
-    own = Reservation(ledger, ids, rows, ledger.slots[rows], targets[:1])
-    own.take()
-    own.commit(ledger.tokens[rows])
-    locate, row = ledger.locate, rows[0]
-    ledger.copy_slots([(each.index, locate(each, row, sources), locate(each, row, targets)) for each in ledger.groups])
+def _names(ledger: Ledger, record: int, positions: Ints) -> Ints:
+    """The ids of the tokens at these rising positions, as far as they are known."""
+    trail = ledger.trails.get(record)
+    if trail is None or not len(positions):
+        return positions[:0]
+    known = positions[positions < len(trail)]
+    return trail.ids(positions[0], len(trail))[known - positions[0]]
+
+
+def _slots_without(ledger: Ledger, record: int, count: int) -> int:
+    """The slots that a request fills on this rank once it has dropped its last `count` tokens."""
+    if ledger.remote_tail[record]:
+        return int(ledger.slots[record])
+    return int(ledger.slots[record]) - count
+
+
+def _shorten(ledger: Ledger, record: int, tokens: int, slots: int) -> None:
+    ledger.truncate(record, slots)
+    ledger.tokens[record] = tokens
+    if not tokens:  # Nothing is left of its history.
+        ledger.notes.pop(record, None)
+        ledger.partner_cache[record] = 0
+
+
+def _read_moved_tokens(
+    ledger: Ledger, storage: Storage, record: int, num_draft: int, moved: Ints, num_unmoved: int
+) -> list[SlotWrite]:
+    """Reads the drafts that move, having made the pages that they go to the request's own."""
+    if not len(moved) or ledger.remote_tail[record]:
+        return []
+    first_draft = ledger.slots[record] - num_draft
+    sources = first_draft + moved
+    targets = first_draft + num_unmoved + np.arange(len(moved))
+    _unshare(ledger, storage, record, np.unique(targets // ledger.page_size))
+    moves = [Move(group.index, group.locate(record, sources), group.locate(record, targets)) for group in ledger.groups]
+    return storage.read_slots(moves)
+
+
+def _unshare(ledger: Ledger, storage: Storage, record: int, indices: Ints) -> None:
+    """Replaces the shared ones among a request's pages at these indices with copies. What it holds stays the same."""
+    shared = {group: indices[group.pool.is_shared(group.pages_at(record, indices))] for group in ledger.groups}
+    for group, to_copy in shared.items():
+        group.require(len(to_copy))
+    for group, to_copy in shared.items():
+        if len(to_copy):
+            ledger.atomically(partial(_copy_pages, ledger, storage, group, record, to_copy))
+
+
+def _copy_pages(ledger: Ledger, storage: Storage, group: LayerGroup, record: int, indices: Ints) -> None:
+    originals = group.pages_at(record, indices)
+    copies = group.pool.take(len(indices))
+    whole = np.full(len(indices), group.page_size)
+    storage.copy_slots([Move(group.index, ranges(originals * whole, whole), ranges(copies * whole, whole))])
+    ledger.touch(record)
+    group.tables.write(group.tables.start[record] + indices, copies)
+    group.pool.release(originals)

@@ -5,7 +5,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CacheStats:
-    """Pages are summed over the layer groups. Idle ones hold reusable prefixes, and count among the free."""
+    """A snapshot of a cache. Pages are summed over the layer groups.
+
+    Attributes:
+        num_requests: The requests in the cache, swapped ones included.
+        num_swapped: Those whose pages are in host memory.
+        total_pages: The size of the pools.
+        used_pages: The pages that requests hold.
+        free_pages: The pages that a step could take, idle ones included.
+        idle_pages: The pages that nobody holds, but that keep a reusable prefix until they are evicted.
+        evictions: The idle pages that have been evicted so far.
+        admitted_tokens: The tokens of all the prompts that `admit` has been given.
+        reused_tokens: Those of them that it found in the cache.
+    """
 
     num_requests: int
     num_swapped: int
@@ -19,8 +31,10 @@ class CacheStats:
 
     @property
     def usage(self) -> float:
+        """The share of the pages that requests hold."""
         return self.used_pages / self.total_pages
 
     @property
     def hit_rate(self) -> float:
+        """The share of the admitted tokens that were reused."""
         return self.reused_tokens / max(self.admitted_tokens, 1)

@@ -1,50 +1,64 @@
-"""Requests whose pages wait in host memory."""
+"""Moving a request's pages to host memory and back."""
 
 from typing import NamedTuple
 
 import torch
 
 from attnmux.arrays import Ints
-from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.ledger import READY, SWAPPED, Ledger
+from attnmux.kvcache.prefix import PrefixIndex
 from attnmux.kvcache.storage import Storage
 from attnmux.kvcache.tables import RELEASED
 
 
-class _Saved(NamedTuple):
+class _SavedPages(NamedTuple):
     """One request's pages in one layer group."""
 
-    held: Ints  # indices in the request's table, which has gaps where a window has released pages
+    indices: Ints  # in the request's table, which has gaps where a window has released pages
     tensors: list[torch.Tensor]
 
 
-class SwapSpace:
-    def __init__(self, ledger: Ledger, storage: Storage) -> None:
-        self._ledger, self._storage = ledger, storage
-        self.saved: dict[int, list[_Saved]] = {}  # by row, then group
+def swap_out(ledger: Ledger, storage: Storage, record: int) -> None:
+    """Copies a request's pages to the host and lets go of them."""
+    saved = []
+    for group in ledger.groups:
+        pages = ledger.pages(group, record)
+        indices = (pages != RELEASED).nonzero()[0]
+        saved.append(_SavedPages(indices, storage.save(group.index, pages[indices])))
 
-    def move_out(self, row: int) -> None:
-        ledger = self._ledger
-        tables = [ledger.pages(group, row) for group in ledger.groups]
-        held = [(pages != RELEASED).nonzero()[0] for pages in tables]
-        self.saved[row] = [_Saved(index, self._storage.save(i, tables[i][index])) for i, index in enumerate(held)]
-        for group, pages in zip(ledger.groups, tables, strict=True):
-            ledger.give_back(group, row, 0, len(pages))
-        ledger.state[row] = Ledger.SWAPPED
-        ledger.touch(row)
+    def change() -> None:
+        ledger.swapped[record] = saved
+        ledger.state[record] = SWAPPED
+        ledger.touch(record)
+        _give_back_all(ledger, record)
 
-    def move_in(self, row: int) -> None:
-        ledger = self._ledger
-        work = list(zip(ledger.groups, self.saved[row], strict=True))
-        for group, saved in work:
-            group.require(len(saved.held))
-        try:
-            for group, (index, tensors) in work:
-                pages = group.pool.take(len(index))
-                group.tables.write(group.tables.start[row] + index, pages)
-                self._storage.restore(group.index, pages, tensors)
-        except BaseException:  # the copy needs device memory, which a cache that swaps may lack
-            for group in ledger.groups:
-                ledger.give_back(group, row, 0, len(ledger.pages(group, row)))
-            raise
-        del self.saved[row]
-        ledger.state[row] = Ledger.READY
+    ledger.atomically(change, repair=change)
+
+
+def swap_in(ledger: Ledger, storage: Storage, prefixes: PrefixIndex, record: int) -> None:
+    """Copies a swapped request into pages of its own, and offers those to the prefix index."""
+    saved: list[_SavedPages] = ledger.swapped[record]
+    for group in ledger.groups:
+        group.require(len(saved[group.index].indices))
+
+    def change() -> None:
+        for group, (indices, tensors) in zip(ledger.groups, saved, strict=True):
+            pages = group.pool.take(len(indices))
+            group.tables.write(group.tables.start[record] + indices, pages)
+            storage.restore(group.index, pages, tensors)
+        ledger.state[record] = READY
+        settle()
+
+    def settle() -> None:
+        if ledger.state[record] == READY:
+            ledger.swapped.pop(record, None)
+            prefixes.republish(record)
+        else:  # The copy needs device memory, which a cache that swaps may lack.
+            _give_back_all(ledger, record)
+
+    ledger.atomically(change, repair=settle)
+
+
+def _give_back_all(ledger: Ledger, record: int) -> None:
+    for group in ledger.groups:
+        group.give_back(record, 0, ledger.num_pages(record))

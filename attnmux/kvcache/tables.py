@@ -1,48 +1,59 @@
 """The page tables of all requests, as runs in one flat array."""
 
 from collections import defaultdict
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnmux.arrays import Ints, next_power_of_2
 
-RELEASED = -1  # stands where a request has given a page back
+RELEASED = -1  # the entry where a request has given a page back
+_SHORTEST_RUN = 16
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 class PageTables:
-    """Row `r` owns `entries[start[r] : start[r] + capacity[r]]`. A run doubles when it is full.
+    """Record `r` owns a run of `entries` that begins at `start[r]`. A run moves to a longer one when it is full.
 
     One flat array, rather than a matrix, lets a request of a million tokens live beside thousands of short ones.
+    The ledger knows how many entries of a run are in use; the others mean nothing.
+
+    Attributes:
+        changes: The entries written since `forget_changes`, or None if it is cheaper to upload them all.
     """
 
     def __init__(self) -> None:
         self.entries = np.zeros(1024, np.int32)
         self.start = np.zeros(0, np.int64)
-        self._capacity = np.zeros(0, np.int64)
-        self._end = 0
-        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # starts of unused runs, by size
-        self.changes: list[Ints] | None = None  # the entries written; None if it is cheaper to take them all
+        self.changes: list[Ints] | None = None
         self._num_changes = 0
+        self._run_length = np.zeros(0, np.int64)  # by record
+        self._end = 0  # of the runs that have been handed out
+        self._spare_runs: defaultdict[int, list[int]] = defaultdict(list)  # their starts, by length
 
-    def add_rows(self, count: int) -> None:
-        self.start, self._capacity = np.pad(self.start, (0, count)), np.pad(self._capacity, (0, count))
+    def grow(self, num_records: int) -> None:
+        """Makes room for so many records."""
+        self.start = grown(self.start, num_records)
+        self._run_length = grown(self._run_length, num_records)
 
-    def get(self, row: int, count: int) -> Ints:
-        return self.entries[self.start[row] : self.start[row] + count].copy()
+    def get(self, record: int, count: int) -> Ints:
+        """A copy of a record's first entries."""
+        start = self.start[record]
+        return self.entries[start : start + count].copy()
 
-    def put(self, row: int, pages: Ints) -> None:
-        self.make_room(np.array([row]), np.array([len(pages)]))
-        self.write(self.start[row] + np.arange(len(pages)), pages)
+    def put(self, record: int, pages: Ints) -> None:
+        """Sets a record's whole table."""
+        self.make_room(np.array([record]), np.array([len(pages)]))
+        self.write(self.start[record] + np.arange(len(pages)), pages)
 
-    def make_room(self, rows: Ints, counts: Ints) -> None:
-        for i in (counts > self._capacity[rows]).nonzero()[0]:
-            row, size = rows[i], next_power_of_2(max(counts[i], 16))
-            pages = self.get(row, self._capacity[row])
-            self.clear(row)
-            self.start[row], self._capacity[row] = self._take_run(size), size
-            self.write(self.start[row] + np.arange(len(pages)), pages)
+    def make_room(self, records: Ints, counts: Ints) -> None:
+        """Gives each record a run of at least so many entries."""
+        for i in (counts > self._run_length[records]).nonzero()[0]:
+            self._move(records[i], next_power_of_2(max(counts[i], _SHORTEST_RUN)))
 
     def write(self, where: Ints, pages: Ints | int) -> None:
+        """Sets some entries, and notes them for the device's copy."""
         self.entries[where] = pages
         if self.changes is not None and len(where):
             self.changes.append(where)
@@ -50,19 +61,60 @@ class PageTables:
             if self._num_changes > len(self.entries) // 4:
                 self.changes = None
 
-    def clear(self, row: int) -> None:
-        if self._capacity[row]:
-            self._spare[int(self._capacity[row])].append(int(self.start[row]))
-            self.start[row] = self._capacity[row] = 0
+    def clear(self, record: int) -> None:
+        """Takes a record's run away."""
+        self._spare(self.start[record], self._run_length[record])
+        self._run_length[record] = 0
+        self.start[record] = 0
 
     def forget_changes(self) -> None:
-        self.changes, self._num_changes = [], 0
+        """Notes that the device's copy is up to date."""
+        self.changes = []
+        self._num_changes = 0
 
-    def _take_run(self, size: int) -> int:
-        if self._spare[size]:
-            return self._spare[size].pop()
-        self._end += size
+    def rebuild(self, unused_records: Ints) -> None:
+        """Clears these records, and finds the spare runs anew in the gaps between the others' runs."""
+        self.changes = None
+        self._run_length[unused_records] = 0
+        self.start[unused_records] = 0
+        self._spare_runs.clear()
+        owners = np.flatnonzero(self._run_length)
+        self._end = 0
+        for record in owners[self.start[owners].argsort()]:
+            start = int(self.start[record])
+            while self._end < start:
+                length = next_power_of_2(start - self._end + 1) // 2  # the longest that fits the gap
+                self._spare(self._end, length)
+                self._end += length
+            self._end = start + int(self._run_length[record])
+
+    def _move(self, record: int, length: int) -> None:
+        """Copies before it switches, so that the record has its entries wherever this is interrupted."""
+        old_start = self.start[record]
+        old_length = self._run_length[record]
+        start = self._take_run(length)
+        self.write(start + np.arange(old_length), self.get(record, old_length))
+        self.start[record] = start
+        self._run_length[record] = length
+        self._spare(old_start, old_length)
+
+    def _spare(self, start: int, length: int) -> None:
+        if length:
+            self._spare_runs[int(length)].append(int(start))
+
+    def _take_run(self, length: int) -> int:
+        if self._spare_runs[length]:
+            return self._spare_runs[length].pop()
+        start = self._end
+        self._end += length
         if self._end > len(self.entries):
-            self.entries = np.pad(self.entries, (0, next_power_of_2(self._end) - len(self.entries)))
             self.changes = None
-        return self._end - size
+            self.entries = grown(self.entries, next_power_of_2(self._end))
+        return start
+
+
+def grown(array: NDArray[Scalar], length: int) -> NDArray[Scalar]:
+    """A copy of an array with zeros added up to this length."""
+    result = np.zeros(length, array.dtype)
+    result[: len(array)] = array
+    return result

@@ -1,4 +1,4 @@
-"""Read-only views of the cache, for the code that plans and runs a step."""
+"""Views of the cache that cannot change its pages, for the code that plans and runs a step."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,11 @@ import torch
 
 from attnmux.arrays import Ints, ceil_div
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.ledger import Ledger, Requests
+from attnmux.kvcache.ids import Requests
+from attnmux.kvcache.ledger import SWAPPED, Ledger, not_ready
 from attnmux.kvcache.provenance import Provenance, Rule
 from attnmux.kvcache.storage import Storage
+from attnmux.kvcache.tables import RELEASED
 
 
 class LayerLayout(NamedTuple):
@@ -42,10 +44,11 @@ class ReusedPrefix(NamedTuple):
     def check(self, layer_idx: int, rule: Rule) -> None:
         """Raises InvalidInputError unless a layer with this rule would have computed the same prefix."""
         written = self.provenance.rules[layer_idx]
-        if written.agrees_with(rule.along_a_path(), self.length):
+        reader = rule.along_a_path()
+        if self.length <= written.agreed_length(reader):
             return
         difference = f"this call has {rule.describe()}"
-        if written.describe() == rule.describe():
+        if written.describe() == reader.describe():
             difference = "this call has other scales, biases, RoPE or options"
         raise InvalidInputError(
             f"row {self.row} has a reused prefix of {self.length} tokens that layer {layer_idx} computed with "
@@ -64,7 +67,7 @@ class RequestTables:
         self._records = requests.records
         if num_rows > len(self.ids):  # Padding rows get the empty record.
             self._records = np.concatenate([requests.records, np.zeros(num_rows - len(self.ids), np.int64)])
-        self._made_at = ledger.epoch
+        self.made_at = ledger.epoch  # which advances whenever any request loses or shares a page
         self._checked_at = ledger.epoch
 
     def table(self, group: int) -> PageTable:
@@ -91,7 +94,7 @@ class RequestTables:
 
     def continues(self, earlier: object) -> bool:
         """Whether `earlier` is a view of the same requests, which have only grown since."""
-        return isinstance(earlier, RequestTables) and earlier.ids is self.ids and earlier._made_at == self._made_at
+        return isinstance(earlier, RequestTables) and earlier.ids is self.ids and earlier.made_at == self.made_at
 
     def reused_prefixes(self, cached: Ints) -> list[ReusedPrefix]:
         """The prefixes that each layer call must `check` if it covers their row. Ask once a step; most have none.
@@ -102,7 +105,12 @@ class RequestTables:
         Args:
             cached: Each row's tokens before the step, padding rows included.
         """
-        return []
+        ledger = self._ledger
+        if not ledger.trails:  # Only admitted requests reuse anything.
+            return []
+        reused = ledger.reused[self._records]
+        rows = (reused >= np.maximum(cached, 1)).nonzero()[0]
+        return [ReusedPrefix(row, int(reused[row]), ledger.provenance[self._records[row]]) for row in rows.tolist()]
 
     def check_explicit(self, cached: Ints, slots: Ints, write_rows: Ints | slice, write_slots: Ints) -> None:
         """Checks for an explicit `prepare()` what a transaction makes sure of by itself.
@@ -117,23 +125,43 @@ class RequestTables:
             InvalidInputError: A request is swapped out or too short, or the step would read a released page or write
                 to a shared one.
         """
-        ledger, size, real = self._ledger, self._ledger.page_size, self._records[: len(self.ids)]
-        swapped = (ledger.state[real] == Ledger.SWAPPED).nonzero()[0]
-        ledger.check_ready([self.ids[i] for i in swapped], real[swapped])
-        if (short := slots > ledger.slots[self._records]).any():
-            i = short.argmax()
-            have = ledger.slots[real[i]]
-            raise InvalidInputError(
-                f"row {i} has {ceil_div(have, size)} pages and needs {slots[i]} tokens, "
-                f"but request {self.ids[i]!r} has {have}; extend the request first"
-            )
-        if not ledger.has_history(real, cached[: len(real)]).all():
+        ledger = self._ledger
+        records = self._records[: len(self.ids)]
+        swapped = ledger.state[records] == SWAPPED
+        if swapped.any():
+            raise not_ready(self.ids[swapped.argmax()], SWAPPED)
+        if not ledger.has_history(records, cached[: len(records)]).all():
             raise InvalidInputError("num_cached_tokens_per_seq reaches back to pages that the window has released")
-        for group in ledger.groups:
-            pages = group.tables.entries[group.tables.start[self._records[write_rows]] + write_slots // size]
-            if (bad := (pages < 0) | group.pool.is_shared(pages)).any():
-                request_id = self.ids[np.arange(len(cached))[write_rows][bad.argmax()]]
+        writers = np.arange(len(self._records))[write_rows]
+        self._check_writable(writers, write_slots)
+        self._check_long_enough(slots)
+        # No commit will report these writes, so what they overwrite loses its provenance.
+        overwrites = np.maximum(ledger.trusted[self._records], ledger.tree_end[self._records]) > cached
+        for row in overwrites.nonzero()[0]:
+            if row in writers:
+                ledger.distrust_from(self._records[row], cached[row])
+
+    def _check_long_enough(self, slots: Ints) -> None:
+        """Having the pages is not enough, since a fork would not copy the tokens past a request's length."""
+        have = self._ledger.slots[self._records]
+        lacking = slots - have
+        if (lacking > 0).any():
+            row = lacking.argmax()
+            raise InvalidInputError(
+                f"row {row} has {ceil_div(have[row], self._ledger.page_size)} pages and needs {slots[row]} tokens, "
+                f"but request {self.ids[row]!r} has {have[row]}; extend the request first"
+            )
+
+    def _check_writable(self, rows: Ints, slots: Ints) -> None:
+        records = self._records[rows]
+        indices = slots // self._ledger.page_size
+        if (indices * self._ledger.page_size >= self._ledger.slots[records]).any():
+            return  # There is no page to look at, which `_check_long_enough` reports.
+        for group in self._ledger.groups:
+            pages = group.pages_at(records, indices)
+            refused = (pages == RELEASED) | group.pool.is_shared(pages)
+            if refused.any():
                 raise InvalidInputError(
-                    f"request {request_id!r} would write to a page that is shared or released; "
+                    f"request {self.ids[rows[refused.argmax()]]!r} would write to a page that is shared or released; "
                     "num_cached_tokens_per_seq must count the tokens that it had before `extend`"
                 )

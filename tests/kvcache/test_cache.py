@@ -1,5 +1,7 @@
 """The cache's contracts, one at a time. `test_cache_model.py` mixes them."""
 
+import pickle
+import sys
 import weakref
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 
 import attnmux
 from attnmux import CacheType, InvalidInputError, KvCacheConfig, KVCacheManager, OutOfPagesError
+from attnmux.limits import MAX_ROWS, MAX_STEP_TOKENS
 from tests.helpers import BACKENDS, Bench, assert_close, make_cache, make_metadata
 
 
@@ -127,6 +130,79 @@ def test_a_step_that_does_not_fit_says_so_and_changes_nothing():
     assert cache.num_tokens(0) == 5 and 1 not in cache
 
 
+def test_can_step_keeps_within_the_limits_of_any_step():
+    cache = make_cache(2 * MAX_STEP_TOKENS, page=2**20, kv_heads=1, size=1, dtype=torch.int8, max_batch_size=2**30)
+    assert cache.can_step([0, 1], [MAX_STEP_TOKENS - 1, 1])
+    assert not cache.can_step([0, 1], [MAX_STEP_TOKENS, 1])
+    assert not cache.can_step(list(range(MAX_ROWS + 1)), np.zeros(MAX_ROWS + 1, int))
+
+
+@pytest.mark.parametrize(("sizes", "setting"), [((16, 64), "max_tokens"), ((64, 16), "max_window_tokens")])
+def test_a_full_pool_names_the_setting_that_sizes_it(sizes, setting):
+    cache = make_cache(sizes[0], layers=2, max_attention_window=[8, None], max_window_tokens=sizes[1])
+    with pytest.raises(OutOfPagesError, match=f"5 needed, 4 free.*raise {setting}$") as caught:
+        cache.extend(0, 20)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.needed, copy.free) == (str(caught.value), 5, 4)
+
+
+@pytest.mark.parametrize("ids", [[0.0, 1.0], [0, np.float32(1)], [False, True], [0, True], torch.tensor([0.0, 1.0])])
+def test_ids_that_merely_equal_the_last_batchs_are_refused(ids):
+    cache = make_cache()
+    for _ in range(2):
+        grow(cache, [0, 1], [1, 1])
+    with pytest.raises(InvalidInputError, match="a request id must be an integer or a string"):
+        grow(cache, ids, [1, 1])
+    grow(cache, [np.int64(0), 1], [1, 1])
+    assert cache.num_tokens(1) == 3
+
+
+@pytest.mark.parametrize("field", ["max_attention_window", "sink_token_length", "max_rewind_tokens"])
+def test_a_length_in_the_config_may_exceed_every_request_but_not_64_bits(field):
+    with pytest.raises(InvalidInputError, match=field):
+        KvCacheConfig(**{field: 2**70})
+    cache = make_cache(enable_block_reuse=True, **{"max_attention_window": 4, field: sys.maxsize})
+    cache.admit(0, range(20))
+    grow(cache, [0], [20])
+    cache.rewind(0, 11)
+    assert pages(cache, 0) == [0, 1, 2]
+
+
+def overlapping_buffers():
+    pool, wide = torch.zeros(9, 4, 2, 8), torch.zeros(8, 4, 3, 8)
+    k, v, other = torch.zeros(3, 8, 4, 2, 8)
+    return {
+        "keys are the values": ([k], [k]),
+        "shifted by a page": ([pool[:8]], [pool[1:]]),
+        "one head in common": ([wide[:, :, :2]], [wide[:, :, 1:]]),
+        "keys are another layer's values": ([k, v], [v, other]),
+        "layers shifted by a page": ([pool[:8], pool[1:]], [k, v]),
+        "pages that overlap": ([pool.as_strided((8, 4, 2, 8), (32, 16, 8, 1))], None),
+    }
+
+
+@pytest.mark.parametrize("case", overlapping_buffers())
+def test_buffers_that_overlap_are_refused(case):
+    with pytest.raises(InvalidInputError, match="overlap"):
+        KVCacheManager.from_buffers(*overlapping_buffers()[case])
+
+
+@pytest.mark.parametrize("layer_axis", range(4))
+@pytest.mark.parametrize("kv_axis", range(5))
+def test_keys_values_and_layers_may_interleave_in_one_tensor(kv_axis, layer_axis):
+    shape = [8, 4, 2, 8]
+    shape.insert(layer_axis, 3)
+    shape.insert(kv_axis, 2)
+    k, v = (part.unbind(layer_axis) for part in torch.zeros(shape).unbind(kv_axis))
+    assert KVCacheManager.from_buffers(k, v).num_layers == 3
+
+
+def test_layers_may_view_a_shared_tensor_as_different_heads():
+    k, v = torch.zeros(2, 8, 4, 2, 8)
+    cache = KVCacheManager.from_buffers([k, k.view(8, 4, 1, 16)], [v, v.view(8, 4, 1, 16)])
+    assert cache.get_buffers(1).shape == (8, 2, 4, 1, 16)
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.parametrize("operation", ["copy", "swap_in"])
 def test_a_device_out_of_memory_leaks_no_page(operation, failing, monkeypatch):
@@ -141,7 +217,7 @@ def test_a_device_out_of_memory_leaks_no_page(operation, failing, monkeypatch):
             raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(cache._ledger, "copy_slots", lambda moves: fail(*moves[0]))
+        patch.setattr(cache._storage, "copy_slots", lambda moves: fail(*moves[0]))
         patch.setattr(cache._storage, "restore", fail)
         grow(cache, [1, 3], [4, 4]) if operation == "copy" else cache.swap_in(2)
     cache.check_integrity()

@@ -59,7 +59,8 @@ def test_pages_are_reusable_only_after_their_step_has_committed():
     cache.admit(0, PROMPT)
     with pytest.raises(KeyError), make_metadata(cache).step([0], [13]):
         raise KeyError
-    with make_metadata(cache).step([0], [9]):
+    with make_metadata(cache).step([0], [9]) as metadata:
+        DENSE(torch.randn(9, 48), None, None, metadata)
         cache.record_tokens(0, [5])
         assert cache.match_prefix(PROMPT) == 0
     assert cache.match_prefix(PROMPT) == 8
