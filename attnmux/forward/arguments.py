@@ -51,7 +51,7 @@ class Arguments:
 
     @classmethod
     def from_names(cls, given: dict[str, Any]) -> "Arguments":
-        """Is the inverse of `by_name`."""
+        """Builds the table from what `by_name` returned."""
         shared = {name: value for name, value in given.items() if name in SHARED_NAMES}
         backend_tensors = {name: value for name, value in given.items() if name not in SHARED_NAMES}
         return cls(**shared, backend_tensors=backend_tensors or None)

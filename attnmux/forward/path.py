@@ -100,7 +100,7 @@ class ForwardPath:
             arguments.attention_input_type,
             arguments.attention_sinks is None,
             arguments.qkv_bias is None,
-            arguments.backend_tensors and tuple(arguments.backend_tensors),
+            None if arguments.backend_tensors is None else tuple(arguments.backend_tensors),
         )
         bindings = metadata.core.bindings
         try:

@@ -82,7 +82,7 @@ def _pack(arguments: Arguments) -> _Packed:
         elif isinstance(value, float):  # As a tensor, another value needs no new compilation.
             tensors.append(torch.full((), value, dtype=torch.float32, device=arguments.q.device))
             lines.append(f"{name} tensor ")
-        elif isinstance(value, np.ndarray | np.number):  # The compiler sees a NumPy scalar as an array.
+        elif isinstance(value, (np.ndarray, np.number)):  # The compiler sees a NumPy scalar as an array.
             tensors.append(torch.as_tensor(value, device="cpu"))
             lines.append(f"{name} number ")
         else:
@@ -170,10 +170,12 @@ def _attention_shapes(
 
 
 def traced(handle: torch.Tensor, layer: LayerSpec, metadata: AttentionMetadata, arguments: Arguments) -> Result:
-    """Is `forward` as the compiler traces it. `handle` is what `new_handle` gave the layer."""
+    """Runs `forward` while the compiler traces it. `handle` is what `new_handle` gave the layer."""
     packed = _pack(arguments)
     dtype = output_dtype(arguments)
     return_lse = bool(arguments.return_lse)
+    out: torch.Tensor
+    lse: torch.Tensor
     with torch.no_grad():
         out, lse = attention(
             metadata.core.handle, handle, *packed, layer.num_heads, layer.v_head_dim, dtype, return_lse

@@ -176,3 +176,48 @@ def test_compiled_calls_check_their_output(options):
     compiled = torch.compile(lambda qkv: layer(qkv, None, None, metadata, **options), fullgraph=True)
     with metadata.step(None, [4]), pytest.raises(InvalidInputError, match="output must be"):
         compiled(torch.randn(4, 48))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("attention_window_size", 2**70),
+        ("attention_window_size", -(2**70)),
+        ("attention_window_size", 2**40),
+        ("attention_window_size", 2.0),
+        ("attention_window_size", True),
+        ("attention_sinks", [0.0] * 2),
+        ("attention_mask", "acausal"),
+        ("out_scale", "large"),
+    ],
+)
+def test_compiled_calls_check_their_other_arguments(name, value, dynamic):
+    layer, metadata = attnmux.VanillaAttention(0, 2, 8), make_metadata()
+
+    def run(qkv, value):
+        return layer(qkv, None, None, metadata, **{name: value})
+
+    for each in (run, torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=dynamic)):
+        with metadata.step(None, [4]), pytest.raises(InvalidInputError, match=f"{name} must be"):
+            each(torch.randn(4, 48), value)
+
+
+@pytest.mark.parametrize("name", ["attention_chunk_size", "sink_token_length", "softmax_scale", "logits_soft_cap"])
+def test_a_layer_refuses_a_huge_size(name):
+    with pytest.raises(InvalidInputError, match=f"{name} must be"):
+        attnmux.VanillaAttention(0, 2, 8, **{name: 2**70 if name.endswith(("size", "length")) else 10**400})
+
+
+@torch.no_grad()
+def test_a_window_can_change_without_recompilation():
+    layer, metadata, qkv = attnmux.VanillaAttention(0, 2, 8), make_metadata(), torch.randn(9, 48)
+
+    def run(window, scale):
+        return layer(qkv, None, None, metadata, attention_window_size=window, out_scale=scale).float()
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
+    with metadata.step(None, [9]):
+        for window in (3, 5, 7):
+            with torch.compiler.set_stance("default" if window == 3 else "fail_on_recompile"):
+                assert torch.equal(compiled(window, 2.0), run(window, 2.0))

@@ -1,0 +1,90 @@
+"""Shortcuts are opted into, and Star refuses a step whose contexts it cannot tell from its queries."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import attnmux
+from attnmux import InvalidInputError, PlanParams
+from attnmux.forward.visibility import Visibility, visibility_of
+from attnmux.testing import reference_attention
+from tests.helpers import assert_close, make_cache, make_metadata
+
+SHAPE = {"backend": attnmux.VanillaAttention, "num_heads": 4, "num_kv_heads": 2, "head_dim": 8, "v_head_dim": 8}
+STAR = attnmux.Mapping(cp_config={"block_size": 4, "cp_anchor_size": 2})
+SHORTCUTS = {"keeps_route", "shares_prefixes", "publishes", "publishes_paths"}
+
+
+def shortcuts(visibility):
+    return {name for name in SHORTCUTS if getattr(visibility, name)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, {"keeps_route", "shares_prefixes", "publishes"}),
+        ({"mask": "full"}, {"keeps_route", "shares_prefixes"}),
+        ({"mask": "custom"}, {"publishes_paths"}),
+        ({"mask": "custom", "window": 9}, set()),
+        ({"mask": "custom", "bias": "alibi"}, set()),
+        ({"window": 9}, {"shares_prefixes", "publishes"}),
+        ({"chunk": 9}, {"shares_prefixes", "publishes"}),
+        ({"bias": "alibi"}, {"keeps_route", "publishes"}),
+        ({"graph": True}, {"keeps_route", "publishes"}),
+        ({"batch_invariant": True}, {"publishes"}),
+        ({"star": STAR.cp_config}, {"keeps_route", "shares_prefixes", "publishes"}),
+        ({"star": STAR.cp_config, "input_type": "context_only"}, {"shares_prefixes", "publishes"}),
+        ({"cross": True, "mask": "full"}, {"shares_prefixes"}),
+    ],
+)
+def test_the_shortcuts_of_each_rule(changes, expected):
+    assert shortcuts(visibility_of(PlanParams(**SHAPE, scale=1.0, **changes))) == expected
+
+
+def test_a_field_that_is_added_later_gets_no_shortcut():
+    @dataclass(frozen=True, kw_only=True)
+    class Later(PlanParams):
+        top_k: int | None = None
+
+    assert shortcuts(Visibility()) == set()
+    assert shortcuts(visibility_of(Later(**SHAPE, scale=1.0, top_k=8))) == set()
+    assert shortcuts(visibility_of(Later(**SHAPE, scale=1.0))) == {"keeps_route", "shares_prefixes", "publishes"}
+
+
+class StarContext:
+    """A context of 13 tokens, which is fed in chunks."""
+
+    def __init__(self):
+        self.cache = make_cache(mapping=STAR)
+        self.metadata = make_metadata(self.cache)
+        self.layer = attnmux.StarAttention(0, 4, 8, 2)
+        self.qkv = torch.randn(14, 8, 8).split([4, 2, 2], 1)
+
+    def feed(self, start, stop, metadata=None, input_type="mixed", **fields):
+        metadata = metadata or self.metadata
+        with metadata.step([0], [stop - start], **fields):
+            return self.layer(*(x[start:stop] for x in self.qkv), metadata, attention_input_type=input_type)
+
+
+@pytest.mark.parametrize("way", ["eager", "generation_only", "steady", "graph"])
+def test_star_refuses_an_unmarked_last_chunk_of_one_token(way):
+    context = StarContext()
+    context.feed(0, 10, num_contexts=1, prompt_lens=[13])
+    metadata = context.metadata
+    if way == "graph":
+        metadata = metadata.create_cuda_graph_metadata(2)
+    for position in (10, 11):  # Only the last layer's keys matter here, and they do not depend on the rule.
+        if way in ("steady", "graph"):
+            context.feed(position, position + 1, metadata)
+        else:
+            context.feed(position, position + 1, num_contexts=1, prompt_lens=[13])
+
+    with pytest.raises(InvalidInputError, match="prompt_lens"):
+        context.feed(12, 13, metadata, way if way == "generation_only" else "mixed", prompt_lens=[13])
+    assert context.cache.num_tokens(0) == 12
+
+    q, k, v = context.qkv
+    last_chunk = context.feed(12, 13, num_contexts=1, prompt_lens=[13])
+    assert_close(last_chunk, reference_attention(q[12:13], k[:13], v[:13], star=(4, 2))[0])
+    assert_close(context.feed(13, 14, metadata, prompt_lens=[13]), reference_attention(q[13:], k, v)[0])
