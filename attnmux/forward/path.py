@@ -57,7 +57,9 @@ class ForwardPath:
         binding = self._binding(metadata, step, arguments)
         plan = binding.plan
 
-        # Nothing is written until every argument has been checked.
+        # Nothing is written until everything has been checked.
+        for prefix in plan.reused_prefixes:
+            prefix.check(layer.layer_idx, binding.rule)
         mask = bias = epilogue = None
         if arguments.attention_mask_data is not None or plan.params.mask == "custom":
             mask = custom_mask(arguments.attention_mask_data, plan, step)
@@ -118,7 +120,6 @@ class ForwardPath:
                 binding.sink_rotary.ensure(step)
         if binding.rank_merge is not None:
             binding.rank_merge.ensure(step)
-        step.run_with[id(binding.plan)] = binding.plan.params
         return binding
 
     def _run_kernels(

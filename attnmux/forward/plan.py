@@ -13,6 +13,8 @@ from attnmux.forward.kernel import BatchKernel, Operands
 from attnmux.forward.rules import check_contexts_are_marked, visible_groups
 from attnmux.forward.segments import Group, Segments
 from attnmux.forward.visibility import visibility_of
+from attnmux.kvcache.provenance import Provenance
+from attnmux.kvcache.views import RequestTables, ReusedPrefix
 from attnmux.limits import MAX_MASK_ELEMENTS
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import Planned
@@ -30,6 +32,7 @@ class Plan(Planned):
         keys: Its new keys among the step's, `num_keys` in all.
         mask_size: The entries of its custom masks together.
         mask_capacity: The size of the custom mask that a graph has captured.
+        reused_prefixes: What its rows got from the prefix cache, which each layer must check against its own rule.
         reads_inputs: Whether a kernel reads the step's own keys, which must then be rotated outside the cache too.
         writes_cache: Whether the kernel offers to store the step's keys and values.
         applies_sinks: Whether the kernels can apply `attention_sinks`.
@@ -45,6 +48,7 @@ class Plan(Planned):
         self.params = params
         self.visibility = visibility_of(params)
         self.mask_capacity: int | None = None
+        self.reused_prefixes: list[ReusedPrefix] = []
         self.reads_inputs = False
         self.writes_cache = False
         self.applies_sinks = False
@@ -58,11 +62,12 @@ class Plan(Planned):
         if params.star:
             check_contexts_are_marked(step.rows, params, params.star)
         if previous_rows is not None and previous_rows is step.continues and self._may_advance():
+            self.reused_prefixes = []  # Every row has had a token of its own since.
             self._advance(previous_rows, step)
         else:
             self._find_rows(step)
             self._check_rows(step.rows)
-            _check_reused(self.params, step)
+            self.reused_prefixes = self._find_reused_prefixes(step)
             self._plan_groups(visible_groups(step.rows, self.first_row, self.last_row, params), step)
         if self.visibility.keeps_route:
             self._planned_rows = step.rows
@@ -103,6 +108,19 @@ class Plan(Planned):
             capacity = MAX_MASK_ELEMENTS if self.mask_capacity is None else self.mask_capacity
             if self.mask_size > capacity:
                 raise InvalidInputError(f"this step's custom masks have {self.mask_size} entries; {capacity} fit")
+
+    def _find_reused_prefixes(self, step: Step) -> list[ReusedPrefix]:
+        """Keeps only the longest prefix of each provenance, since a rule that suits it suits the shorter ones too."""
+        if not isinstance(step.tables, RequestTables):
+            return []
+        longest: dict[Provenance, ReusedPrefix] = {}
+        for prefix in step.tables.reused_prefixes(step.rows.cached):
+            if not self.first_row <= prefix.row < self.last_row:
+                continue
+            known = longest.get(prefix.provenance)
+            if known is None or prefix.length > known.length:
+                longest[prefix.provenance] = prefix
+        return list(longest.values())
 
 
 class BatchPlan(Plan):
@@ -160,14 +178,3 @@ def describe_group(group: Group, params: PlanParams) -> str:
     kernel = group.kernel or params.backend.name.lower()
     work = f"{segments.size} segments, {segments.q_len.sum()} queries, up to {segments.k_len.max()} keys"
     return f"{kernel} on {group.source}: {work}"
-
-
-def _check_reused(params: PlanParams, step: Step) -> None:
-    manager = step.resources.manager
-    if manager and manager.config.enable_block_reuse and hasattr(step.tables, "has_reused_prefix"):
-        assumed = manager.mapping and manager.mapping.cp_config
-        if params.star != assumed and step.tables.has_reused_prefix():  # type: ignore[union-attr]
-            raise InvalidInputError(
-                f"a reused prefix was computed with cp_config={assumed}, but this layer has {params.star}; "
-                "give the KVCacheManager the same mapping as the layers that use it"
-            )

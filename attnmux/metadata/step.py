@@ -12,7 +12,6 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.views import PageTable, RequestTables
 from attnmux.limits import MAX_POSITION
 from attnmux.metadata.overwrites import Overwritten
-from attnmux.metadata.params import PlanParams
 from attnmux.metadata.resources import Resources
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import GivenTables, Tables
@@ -63,7 +62,6 @@ class Step:
         self.continues: Rows | None = None
         self.serial = resources.log.serial
         self.note_write = resources.log.note_write
-        self.run_with: dict[int, PlanParams] = {}
         self.overwritten: Overwritten | None = tables.overwritten if isinstance(tables, GivenTables) else None
         self.position_ids: Ints | torch.Tensor | None = None
         if position_ids is not None:

@@ -164,3 +164,44 @@ def test_a_route_is_kept_only_where_its_own_class_promises_that():
     for length in (9, 1, 1, 1, 1):
         bench.step([0], [length])
     assert Promising.routes == 2
+
+
+PROMPT = list(range(13))
+
+
+def prefill(cache, request, layer, **keywords):
+    """Returns how many of the prompt's tokens were reused."""
+    metadata, reused = make_metadata(cache), cache.admit(request, PROMPT)
+    with metadata.step([request], [len(PROMPT) - reused]):
+        layer(torch.randn(len(PROMPT) - reused, 64), None, None, metadata, **keywords)
+    return reused
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "same"),
+    [
+        (type("Renamed", (attnmux.VanillaAttention,), {}), attnmux.AutoAttention, True),
+        (partial(Gated, sharpness=2.0), partial(Gated, sharpness=2.0), True),
+        (partial(Gated, sharpness=2.0), Gated, False),
+        (Gated, attnmux.VanillaAttention, False),
+        (partial(SetsAfter, setting=1), partial(SetsAfter, setting=2), False),
+        (LastFour, LastFour, True),
+        (LastFour, attnmux.VanillaAttention, False),
+        (attnmux.VanillaAttention, LastFour, False),
+        (attnmux.VanillaAttention, partial(attnmux.VanillaAttention, logits_soft_cap=5.0), False),
+    ],
+)
+def test_pages_are_served_only_to_a_backend_that_computes_the_same(writer, reader, same):
+    cache = make_cache(enable_block_reuse=True)
+    prefill(cache, 0, writer(0, 4, 8, 2))
+    if same:
+        assert prefill(cache, 1, reader(0, 4, 8, 2)) == 12
+    else:
+        with pytest.raises(InvalidInputError, match="reused prefix"):
+            prefill(cache, 1, reader(0, 4, 8, 2))
+
+
+def test_pages_computed_with_a_backends_tensor_are_not_published():
+    cache = make_cache(enable_block_reuse=True)
+    prefill(cache, 0, Gated(0, 4, 8, 2), gate=torch.ones(4))
+    assert cache.match_prefix(PROMPT) == 0

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
 import attnmux
 from attnmux import InvalidInputError, PlanParams
+from attnmux.forward.rules import visible_groups
 from attnmux.forward.visibility import Visibility, visibility_of
+from attnmux.metadata.rows import Rows
 from attnmux.testing import reference_attention
 from tests.helpers import assert_close, make_cache, make_metadata
+from tests.pages import ROOT
 
 SHAPE = {"backend": attnmux.VanillaAttention, "num_heads": 4, "num_kv_heads": 2, "head_dim": 8, "v_head_dim": 8}
 STAR = attnmux.Mapping(cp_config={"block_size": 4, "cp_anchor_size": 2})
@@ -73,14 +77,14 @@ def test_star_refuses_an_unmarked_last_chunk_of_one_token(way):
     context.feed(0, 10, num_contexts=1, prompt_lens=[13])
     metadata = context.metadata
     if way == "graph":
-        metadata = metadata.create_cuda_graph_metadata(2)
+        metadata = metadata.create_cuda_graph_metadata(1)
     for position in (10, 11):  # Only the last layer's keys matter here, and they do not depend on the rule.
         if way in ("steady", "graph"):
             context.feed(position, position + 1, metadata)
         else:
             context.feed(position, position + 1, num_contexts=1, prompt_lens=[13])
 
-    with pytest.raises(InvalidInputError, match="prompt_lens"):
+    with pytest.raises(InvalidInputError, match="takes neither context rows" if way == "graph" else "prompt_lens"):
         context.feed(12, 13, metadata, way if way == "generation_only" else "mixed", prompt_lens=[13])
     assert context.cache.num_tokens(0) == 12
 
@@ -88,3 +92,16 @@ def test_star_refuses_an_unmarked_last_chunk_of_one_token(way):
     last_chunk = context.feed(12, 13, num_contexts=1, prompt_lens=[13])
     assert_close(last_chunk, reference_attention(q[12:13], k[:13], v[:13], star=(4, 2))[0])
     assert_close(context.feed(13, 14, metadata, prompt_lens=[13]), reference_attention(q[13:], k, v)[0])
+
+
+def test_the_architecture_page_draws_the_real_segments():
+    rows = Rows([10, 2, 1], None, 1, None)
+    rows.place(np.array([0, 5, 8]))
+    groups = visible_groups(rows, 0, 3, PlanParams(**SHAPE, scale=1.0, star=STAR.cp_config))
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    letters = iter("abcdef")
+    for number, group in enumerate(groups, 1):
+        for segment in zip(*group.segments, strict=True):
+            cells = [f"{number}, {'causal' if group.causal else 'no mask'}", next(letters), *map(str, segment)]
+            assert f"| {' | '.join(cells)} |" in page
+    assert not list(letters)
