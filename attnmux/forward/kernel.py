@@ -7,8 +7,6 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from attnmux.forward.keys import Keys as Keys
-from attnmux.forward.keys import PageLists as PageLists
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step

@@ -1,13 +1,12 @@
 """Two ways for a kernel to reach its segments' keys: as lists of pages, or as one joined copy."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 
 from attnmux.arrays import Ints, ceil_div, indptr, next_power_of_2, ranges
 from attnmux.device import Uploader, allocate, upload
 from attnmux.errors import InvalidInputError
+from attnmux.forward.kernel import Inputs
 from attnmux.forward.segments import Segments
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.storage import token_view
@@ -15,9 +14,6 @@ from attnmux.limits import MAX_STEP_PAGES
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.ops.gather import gather_keys, list_pages
-
-if TYPE_CHECKING:
-    from attnmux.forward.kernel import Inputs
 
 _GRAPH_ENTRIES = 2**22  # A graph's page list may always be this long, or twice as long as the pool.
 
@@ -145,13 +141,13 @@ class Keys:
         else:
             self.index = upload(ranges(input_starts, segments.k_len).astype(np.int32), self._device)
 
-    def sources(self, inputs: "Inputs") -> tuple[torch.Tensor, torch.Tensor, tuple[float, float]]:
+    def sources(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, tuple[float, float]]:
         """Returns the keys and the values that `index` points into, as `[tokens, kv_heads, size]`, and their scales."""
         if not self._in_pages:
             return inputs.k, inputs.v, (1.0, 1.0)
         return token_view(inputs.k_pool)[:, 0], token_view(inputs.v_pool)[:, 0], (inputs.k_scale, inputs.v_scale)
 
-    def read(self, inputs: "Inputs", dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    def read(self, inputs: Inputs, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns dequantised copies of the keys and the values in `dtype`, as `[keys, kv_heads, size]`."""
         k, v, scales = self.sources(inputs)
         return gather_keys(k, v, self.index, scales, dtype)

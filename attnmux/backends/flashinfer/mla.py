@@ -6,7 +6,8 @@ from attnmux.arrays import indptr
 from attnmux.backends.flashinfer import private
 from attnmux.backends.flashinfer.wrappers import on_host, starts_in_mid_page
 from attnmux.device import allocate
-from attnmux.forward.kernel import Inputs, Kernel, PageLists
+from attnmux.forward.kernel import Inputs, Kernel
+from attnmux.forward.keys import PageLists
 from attnmux.forward.segments import Group
 from attnmux.kvcache.storage import token_view
 from attnmux.metadata.params import PlanParams

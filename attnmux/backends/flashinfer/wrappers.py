@@ -16,7 +16,8 @@ from attnmux.backends.flashinfer import private
 from attnmux.backends.flashinfer.profiles import fa2_profile
 from attnmux.device import Uploader, allocate
 from attnmux.errors import InvalidInputError
-from attnmux.forward.kernel import Inputs, Kernel, Keys, PageLists
+from attnmux.forward.kernel import Inputs, Kernel
+from attnmux.forward.keys import Keys, PageLists
 from attnmux.forward.segments import Group, Segments
 from attnmux.kvcache.storage import token_view
 from attnmux.metadata.params import PlanParams

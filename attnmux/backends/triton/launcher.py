@@ -10,7 +10,8 @@ from attnmux.backends.triton.kernel import PoolLayout, attend
 from attnmux.backends.triton.tiles import tile_shape
 from attnmux.backends.triton.work import work_list
 from attnmux.device import Uploader
-from attnmux.forward.kernel import Inputs, Kernel, PageLists
+from attnmux.forward.kernel import Inputs, Kernel
+from attnmux.forward.keys import PageLists
 from attnmux.forward.segments import Group
 from attnmux.kvcache.storage import token_stride
 from attnmux.metadata.params import PlanParams
