@@ -106,7 +106,7 @@ class CacheCore:
         Raises:
             InvalidInputError: A request is swapped out, is in another step, or would grow past `max_seq_len`.
         """
-        if len(tokens) and tokens.max() > self._max_seq_len:
+        if np.count_nonzero(tokens > self._max_seq_len):
             raise InvalidInputError(
                 f"request {requests.ids[tokens.argmax()]!r} would have {tokens.max()} tokens, "
                 f"past max_seq_len={self._max_seq_len}"

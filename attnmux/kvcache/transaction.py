@@ -54,7 +54,7 @@ class Transaction:
         self._slots_before = ledger.slots[requests.records]
         self._pages_before = ceil_div(self._slots_before, ledger.page_size)
         self._growth = ceil_div(slots, ledger.page_size) - self._pages_before
-        self._num_new_pages = int(self._growth.sum())
+        self._num_new_pages = int(np.add.reduce(self._growth))
         self._shared = [self._find_shared_pages(group) for group in ledger.groups]
 
     @property

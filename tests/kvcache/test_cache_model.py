@@ -1,13 +1,17 @@
 """Random sequences of cache operations, against a plain list of what each request must hold.
 
-A token's key is a hash of its namespace and its whole prefix, so a page served to the wrong request shows.
+A token's key in the first layer is a hash of the weights, its namespace and its whole prefix. Its key in the second is
+a hash of what the first layer did for it and for every earlier token. So a page shows if it is served to the wrong
+request, under the wrong rule, or after a layer was skipped.
 `ATTNMUX_MODEL_RUNS=2000 pytest tests/kvcache/test_cache_model.py` runs it for longer.
 """
 
 import os
 import zlib
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import attnmux
 from tests.helpers import make_cache, make_metadata
+from tests.kvcache.interrupts import Interrupt, interrupt_after
 
 LAYERS = 2
 PROMPTS = ([0] * 14, [0] * 6 + [1] * 8, [1, 0] * 7)  # few, so that prefixes meet
@@ -28,8 +33,17 @@ class Failure(Exception):
     pass
 
 
-def key_after(previous, token):
-    return zlib.crc32(f"{previous} {token}".encode()) % 2**22 + 1  # exact in float32
+def key_after(*inputs):
+    return zlib.crc32(repr(inputs).encode()) % 2**22 + 1  # exact in float32
+
+
+class Way(NamedTuple):
+    """How a step runs the model. The window and the scale are the first layer's rule."""
+
+    window: int | None
+    scale: float = 1.0
+    weights: int = 0
+    layers: tuple[int, ...] = (0, 1)
 
 
 @dataclass
@@ -37,24 +51,39 @@ class Request:
     namespace: str | None
     admitted: bool = True
     tokens: list[int] = field(default_factory=list)
-    keys: list[int] = field(default_factory=list)
+    keys: list[tuple] = field(default_factory=list)  # in each layer, or None where that layer was skipped
     ahead: list[int] = field(default_factory=list)  # named, but not yet fed
     named: int = 0
     peak: int = 0  # the greatest length at which a window may have released pages
     swapped: bool = False
+    reused: int = 0
+    hit_weights: int | None = 0  # with which the reused tokens were computed; None once beams have traded tokens
 
-    def key(self, index):
-        return self.keys[index] if index >= 0 else key_after("namespace", self.namespace)
-
-    def append(self, tokens):
+    def append(self, tokens, way):
         for token in tokens:
-            self.keys.append(key_after(self.key(len(self.keys) - 1), token))
+            before = self.keys[-1] if self.keys else (self.namespace, None)
+            first = key_after(before[0], int(token), way.weights)
+            seen = min(way.window or 10**6, len(self.keys) + 1)
+            keys = first, key_after(before[1], first, seen, way.scale)
+            self.keys.append(tuple(key if layer in way.layers else None for layer, key in enumerate(keys)))
             self.tokens.append(token)
         self.ahead, self.peak = self.ahead[len(tokens) :], max(self.peak, len(self.tokens))
+
+    def may_continue(self, way):
+        """Whether a step may go on from here. Straight after a hit, it must be one that would give the same keys.
+
+        None means that the cache may decide either way.
+        """
+        if not 0 < len(self.tokens) <= self.reused:
+            return True
+        if self.hit_weights is None:
+            return None
+        return keys_of(self.namespace, self.tokens, way._replace(weights=self.hit_weights, layers=(0, 1))) == self.keys
 
     def truncate(self, length):
         del self.tokens[length:], self.keys[length:]
         self.ahead, self.named = [], min(self.named, length)
+        self.reused = min(self.reused, length)
 
     def copy(self):
         return replace(self, tokens=self.tokens[:], keys=self.keys[:], ahead=self.ahead[:])
@@ -68,10 +97,16 @@ class Request:
         return (self.ahead + (rng.random(count) < 0.3).astype(int).tolist())[:count]
 
 
+def keys_of(namespace, tokens, way):
+    request = Request(namespace)
+    request.append(tokens, way)
+    return request.keys
+
+
 class CacheMachine(RuleBasedStateMachine):
     @initialize(
         reuse=st.sampled_from([True, True, False]),
-        windows=st.sampled_from([(None, None), (4, None), (3, 3), (1, 6)]),
+        windows=st.sampled_from([(None, None), (None, None), (4, None), (3, 3), (1, 6)]),
         sinks=st.sampled_from([0, 1, 3]),
         max_rewind=st.sampled_from([0, 4]),
         page=st.sampled_from([2, 3, 4, 1]),
@@ -85,10 +120,14 @@ class CacheMachine(RuleBasedStateMachine):
         self.reuse, self.windows, self.sinks, self.max_rewind, self.page = reuse, windows, sinks, max_rewind, page
         self.pools = [self.cache.get_buffers(i).numpy()[..., 0, 0] for i in range(LAYERS)]
         self.metadata = make_metadata(self.cache)
-        self.layers = [attnmux.VanillaAttention(i, 1, 1) for i in range(LAYERS)]
+        self.first_layers = {scale: attnmux.VanillaAttention(0, 1, 1, q_scaling=scale) for scale in (1.0, 2.0)}
+        self.second_layer = attnmux.VanillaAttention(1, 1, 1)
+        self.way = Way(windows[0])
+        self.rules = [self.way, Way(windows[0], scale=2.0), Way(min(windows[0] or 5, 5)), Way(min(windows[0] or 2, 2))]
         self.requests, self.count = {}, 0
         self.abandoned = deque(maxlen=3)  # histories that requests have left, which the index may still hold
-        self.published = set()  # the last keys of the pages that a committed step has filled
+        self.published = set()  # the keys of the tokens that a committed step has written since the last reset
+        self.lines_to_interrupt = None
 
     def ready(self):
         return [name for name, request in self.requests.items() if not request.swapped]
@@ -106,38 +145,73 @@ class CacheMachine(RuleBasedStateMachine):
         tables = [self.cache.get_batch_cache_indices(self.ready(), layer) for layer in range(LAYERS)]
         return tables, [self.cache.get_num_free_blocks(layer) for layer in range(LAYERS)]
 
-    def attempt(self, action, *errors):
+    def outline(self):
+        """What shows whether an interrupted call has happened."""
+        lengths = {
+            name: self.cache.num_tokens(name) for name in [*range(self.count + 2), "filler"] if name in self.cache
+        }
+        return lengths, self.cache.stats().num_swapped
+
+    def call(self, action, outline=None):
+        """Runs an action, interrupted if that is due. One that has then not happened is run again."""
+        num_lines, self.lines_to_interrupt = self.lines_to_interrupt, None
+        if num_lines is not None:
+            outline = outline or self.outline
+            before = outline()
+            with suppress(Interrupt), interrupt_after(num_lines):
+                action()
+                return
+            self.cache.check_integrity()
+            if outline() != before:
+                return
+        action()
+
+    def attempt(self, action, *errors, outline=None):
         """Whether the action worked. If not, it must have changed nothing."""
         before = self.snapshot(), self.cache.stats()
         try:
-            action()
+            self.call(action, outline)
         except (attnmux.OutOfPagesError, *errors) as error:
             assert not isinstance(error, attnmux.OutOfPagesError) or error.needed > error.free
             assert (self.snapshot(), self.cache.stats()) == before
             return False
         return True
 
-    def write(self, keys, metadata, **options):
-        for i, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
-            k = torch.tensor(keys, dtype=torch.float32).view(-1, 1) + i
+    def write(self, keys, metadata, way, **options):
+        calls = [(self.first_layers[way.scale], way.window), (self.second_layer, self.windows[1])]
+        for i in way.layers:
+            layer, window = calls[i]
+            k = torch.tensor([key[i] for key in keys], dtype=torch.float32).view(-1, 1)
             layer(k * 0, k, -k, metadata, attention_window_size=window, **options)
 
-    def grown(self, names, lens, rng):
+    def grown(self, names, lens, rng, way):
         after, keys = {}, []
         for name, count in zip(names, lens, strict=True):
             after[name] = request = self.requests[name].copy()
-            request.append(request.next_tokens(count, rng))
+            request.append(request.next_tokens(count, rng), way)
             keys += request.keys[len(request.keys) - count :]
         return after, keys
 
-    def run_step(self, names, lens, keys, **options):
+    def is_refused(self, names, way, run):
+        """Runs layers, which must be refused exactly if they would continue a prefix that another rule wrote."""
+        verdicts = [self.requests[name].may_continue(way) for name in names if name in self.requests]
+        try:
+            run()
+        except attnmux.InvalidInputError as error:
+            assert "reused prefix" in str(error) and not all(verdicts)
+            return True
+        assert False not in verdicts or 0 not in way.layers
+        return False
+
+    def run_step(self, names, lens, keys, way, **options):
         def step():
             with self.metadata.step(names, lens):
-                self.write(keys, self.metadata, **options)
+                self.write(keys, self.metadata, way, **options)
 
-        fits = self.cache.can_step(names, lens)
-        assert self.attempt(step) == fits
-        return fits
+        if not self.cache.can_step(names, lens):
+            assert not self.attempt(step)
+            return False
+        return not self.is_refused(names, way, lambda: self.call(step))
 
     def refusals(self, request, count):
         """Only a rewind beyond `max_rewind_tokens` may be refused."""
@@ -155,16 +229,27 @@ class CacheMachine(RuleBasedStateMachine):
         prompt = prompt[: max(len(prompt) - rng.integers(8), 1)]
         request = Request(namespace, ahead=prompt, named=len(prompt))
         promised = self.cache.match_prefix(prompt, namespace=namespace)
-        cached = self.cache.admit(name := self.add(request), prompt, namespace=namespace)
+        name = self.add(request)
+        self.call(lambda: self.cache.admit(name, prompt, namespace=namespace))
+        cached = self.cache.num_tokens(name)
         assert cached == promised < len(prompt) and cached % self.page == 0 and (self.reuse or not cached)
-        request.append(prompt[:cached])
+        request.append(prompt[:cached], self.way_of_hit(name, namespace, prompt[:cached]))
+        request.reused, request.hit_weights = cached, self.way.weights
         assert not cached or request.keys[-1] in self.published
         if prefill:
             self.advance([name], [len(prompt) - cached], rng)
 
-    def advance(self, names, lens, rng):
-        after, keys = self.grown(names, lens, rng)
-        if fits := self.run_step(names, lens, keys):
+    def way_of_hit(self, name, namespace, tokens):
+        """A rule under which all the layers, with today's weights, give the keys that a request was served."""
+        ways = [each._replace(weights=self.way.weights) for each in self.rules]
+        way = next((way for way in ways if self.holds(name, keys_of(namespace, tokens, way))), None)
+        assert way, "the prefix index served keys that no rule gives"
+        return way
+
+    def advance(self, names, lens, rng, way=None):
+        way = way or self.way
+        after, keys = self.grown(names, lens, rng, way)
+        if fits := self.run_step(names, lens, keys, way):
             self.requests.update(after)
             self.published.update(keys)
             if rng.random() < 0.5:
@@ -177,12 +262,50 @@ class CacheMachine(RuleBasedStateMachine):
         names = self.pick(rng, 5)
         self.advance(names, rng.integers(0, most + 1, len(names)).tolist(), rng)
 
+    @has_ready
+    @rule(rng=seeds, layers=st.sampled_from([(), (0,), (1,)]))
+    def skip_layers(self, rng, layers):
+        names = self.pick(rng, 2)
+        self.advance(names, rng.integers(1, 9, len(names)).tolist(), rng, self.way._replace(layers=layers))
+
+    @has_ready
+    @rule(rng=seeds, count=st.integers(1, 4))
+    def draft_and_verify(self, rng, count):
+        (name,) = self.pick(rng)
+        if self.advance([name], [count], rng, self.way._replace(layers=(0,))):
+            drafts = self.requests[name].tokens[-count:]
+            if self.take_back(name, count):
+                self.requests[name].ahead = drafts
+                self.advance([name], [count], rng)
+
+    @has_ready
+    @rule(rng=seeds, count=st.integers(1, 6))
+    def keep_causal_drafts(self, rng, count):
+        (name,) = self.pick(rng)
+        if self.advance([name], [count], rng):
+            self.accept(name, count, (rng.random(count) < 0.6).nonzero()[0].tolist())
+
+    @rule(index=st.integers(0, 3))
+    def change_rule(self, index):
+        self.way = self.rules[index]._replace(weights=self.way.weights)
+
+    @rule()
+    def load_weights(self):
+        self.way = self.way._replace(weights=self.way.weights + 1)
+        self.call(self.cache.reset_prefix_cache)
+        self.published.clear()
+        assert self.cache.stats().idle_pages == 0
+
+    @rule(rng=seeds, most=st.sampled_from([30, 100, 300]))
+    def interrupt_the_next_call(self, rng, most):
+        self.lines_to_interrupt = int(rng.integers(most))
+
     @has_room
     @rule(rng=seeds)
     def step_without_admission(self, rng):
         request = Request("never admitted", admitted=False)
-        request.append(request.next_tokens(count := int(rng.integers(1, 9)), rng))
-        if self.run_step([self.count + 1], [count], request.keys):
+        request.append(request.next_tokens(count := int(rng.integers(1, 9)), rng), self.way)
+        if self.run_step([self.count + 1], [count], request.keys, self.way):
             self.add(request)
 
     @has_ready
@@ -194,7 +317,7 @@ class CacheMachine(RuleBasedStateMachine):
         lens, before = rng.integers(0, 5, len(names)).tolist(), self.snapshot()
         with pytest.raises(Failure if self.cache.can_step(names, lens) else attnmux.OutOfPagesError):  # noqa: SIM117
             with self.metadata.step(names, lens):
-                self.write([-7] * sum(lens), self.metadata)
+                self.is_refused(names, self.way, lambda: self.write([(-7, -7)] * sum(lens), self.metadata, self.way))
                 raise Failure
         assert self.snapshot() == before and "new" not in self.cache
 
@@ -204,12 +327,13 @@ class CacheMachine(RuleBasedStateMachine):
         (name,) = self.pick(rng)
         params = attnmux.KVCacheParams(True, [len(self.requests[name].tokens)])
         if self.attempt(lambda: self.cache.extend(name, count)):
-            after, keys = self.grown([name], [count], rng)
             metadata = make_metadata(self.cache, seq_lens=[count], request_ids=[name], kv_cache_params=params)
             metadata.prepare()
-            self.write(keys, metadata)
-            self.requests.update(after)
-            self.published.update(keys)  # `keep_path` vouches for them
+            after, keys = self.grown([name], [count], rng, self.way)
+            if self.is_refused([name], self.way, lambda: self.write(keys, metadata, self.way)):
+                self.drop(name)
+            else:
+                self.requests.update(after)
 
     @precondition(lambda self: self.requests)
     @rule(rng=seeds, lead=st.integers(-2, 3))
@@ -226,7 +350,8 @@ class CacheMachine(RuleBasedStateMachine):
     def fork(self, rng):
         (name,) = self.pick(rng)
         free = self.cache.get_num_free_blocks()
-        self.cache.fork(name, child := self.add(self.requests[name].fork()))
+        child = self.add(self.requests[name].fork())
+        self.call(lambda: self.cache.fork(name, child))
         assert self.cache.get_num_free_blocks() == free
         if rng.random() < 0.5:  # two holders of one page, with unequal parts of it
             self.take_back(child, min(1, len(self.requests[child].tokens)))
@@ -237,7 +362,7 @@ class CacheMachine(RuleBasedStateMachine):
     def reorder_by_parents(self, rng):
         names = self.pick(rng, 4)
         parents = rng.integers(0, len(names), len(names)).tolist()
-        self.cache.reorder(names, parents)
+        self.call(lambda: self.cache.reorder(names, parents), lambda: (self.outline(), self.snapshot()))
         chosen = zip(names, [names[parent] for parent in parents], strict=True)
         self.requests.update({name: self.requests[parent].fork() for name, parent in chosen if name != parent})
 
@@ -250,12 +375,13 @@ class CacheMachine(RuleBasedStateMachine):
         length = len(self.requests[name].tokens)
         names = [each for each in self.ready() if len(self.requests[each].tokens) == length]
         holders = rng.integers(0, len(names), (len(names), length + 1)).repeat(stickiness, 1)[:, : length + 1]
-        if self.attempt(lambda: self.cache.reorder([names], cache_indirection=holders[None])):
+        if self.attempt(lambda: self.cache.reorder([names], cache_indirection=holders[None]), outline=self.snapshot):
             old = [self.requests[each].fork() for each in names]
             for each, row in zip(names, holders, strict=True):
                 request = self.requests[each]
                 request.keys = [old[beam].keys[t] for t, beam in enumerate(row[:length])]
                 request.peak = max(beam.peak for beam in old)
+                request.reused, request.hit_weights = max(beam.reused for beam in old), None
             self.advance(names, [self.page] * len(names), rng)
 
     @has_ready
@@ -269,8 +395,10 @@ class CacheMachine(RuleBasedStateMachine):
 
     def take_back(self, name, count):
         self.abandoned.append((request := self.requests[name]).copy())
-        if self.attempt(lambda: self.cache.rewind(name, count), *self.refusals(request, count)) and count:
+        done = self.attempt(lambda: self.cache.rewind(name, count), *self.refusals(request, count))
+        if done and count:
             request.truncate(len(request.tokens) - count)
+        return done
 
     @has_ready
     @rule(rng=seeds, count=st.integers(1, 6), shared=st.booleans())
@@ -278,28 +406,41 @@ class CacheMachine(RuleBasedStateMachine):
         request = self.requests[name := self.pick(rng)[0]]
         start, path = len(request.tokens), (rng.random(count) < 0.5).nonzero()[0].tolist()
         tree, kept = request.copy(), request.copy()
-        tree.append(drafts := request.next_tokens(count, rng))
-        kept.append([drafts[i] for i in path])
-        tree.keys[start:] = [kept.keys[start + path.index(i)] if i in path else -9 for i in range(count)]
-        mask = torch.ones(count * (start + count), dtype=torch.bool)
-        if not self.run_step([name], [count], tree.keys[start:], attention_mask="custom", attention_mask_data=mask):
+        tree.append(drafts := request.next_tokens(count, rng), self.way)
+        kept.append([drafts[i] for i in path], self.way)
+        tree.keys[start:] = [kept.keys[start + path.index(i)] if i in path else (-9, -9) for i in range(count)]
+        mask = {
+            "attention_mask": "custom",
+            "attention_mask_data": torch.ones(count * (start + count), dtype=torch.bool),
+        }
+        if not self.run_step([name], [count], tree.keys[start:], self.way, **mask):
             return
         self.requests[name] = tree
-        self.abandoned.append(tree)
+        self.published.update(tree.keys[start:])
         if tree.admitted and rng.random() < 0.7:
             self.cache.record_tokens(name, ids := tree.tokens[tree.named :])
             tree.named += len(ids)
         if shared:
             self.cache.fork(name, twin := self.add(tree.fork()))
-        if self.attempt(lambda: self.cache.keep_path(name, count, path), *self.refusals(tree, count)):
-            kept.named = min(tree.named, start) + sum(start + i < tree.named for i in path)
-            kept.ahead, kept.peak, self.requests[name] = [], tree.peak, kept
-            self.published.update(kept.keys)
-        else:
+        if not self.accept(name, count, path):
             self.drop(name)
         if shared:  # a whole tree is no history to go on from
             self.contents_are_the_models()
             self.drop(twin)
+
+    def accept(self, name, count, path):
+        """The accepted drafts keep the keys that they were given, whatever they saw."""
+        drafted = self.requests[name]
+        self.abandoned.append(drafted)
+        if not self.attempt(lambda: self.cache.keep_path(name, count, path), *self.refusals(drafted, count)):
+            return False
+        self.requests[name] = kept = drafted.copy()
+        start = len(drafted.tokens) - count
+        kept.truncate(start)
+        kept.tokens += [drafted.tokens[start + i] for i in path]
+        kept.keys += [drafted.keys[start + i] for i in path]
+        kept.named += sum(start + i < drafted.named for i in path)
+        return True
 
     @precondition(lambda self: self.requests)
     @rule(rng=seeds)
@@ -308,14 +449,15 @@ class CacheMachine(RuleBasedStateMachine):
         if swapped and (not self.ready() or rng.random() < 0.7):
             self.requests[swapped[0]].swapped = not self.attempt(lambda: self.cache.swap_in(swapped[0]))
         else:
-            self.cache.swap_out(name := self.pick(rng)[0])
+            (name,) = self.pick(rng)
+            self.call(lambda: self.cache.swap_out(name))
             self.requests[name].swapped = True
 
     @rule()
     def evict(self):
         """Takes and spoils every page that the fullest pool calls free."""
         count = self.cache.get_num_free_blocks() * self.page
-        assert self.run_step(["filler"], [count], [-5] * count)
+        assert self.run_step(["filler"], [count], [(-5, -5)] * count, self.way)
         self.cache.free("filler")
 
     @precondition(lambda self: self.requests)
@@ -324,7 +466,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.drop(list(self.requests)[rng.integers(len(self.requests))])
 
     def drop(self, name):
-        self.cache.free(name)
+        self.call(lambda: self.cache.free(name))
         del self.requests[name]
 
     @invariant()
@@ -334,7 +476,7 @@ class CacheMachine(RuleBasedStateMachine):
         for name, request in self.requests.items():
             assert self.cache.num_tokens(name) == len(request.keys)
             if not request.swapped:
-                self.check_holds(name, request.keys)
+                assert self.holds(name, request.keys)
         for layer, (tables, free) in enumerate(zip(*self.snapshot(), strict=True)):
             held = {page for pages in tables for page in pages} - {-1}
             assert len(held) + free == len(self.pools[layer])
@@ -347,12 +489,11 @@ class CacheMachine(RuleBasedStateMachine):
         for old in list(self.abandoned)[-1:]:
             prompts |= {(old.namespace, *old.tokens, *each.tokens[len(old.tokens) :]) for each in known}
         for namespace, *tokens in sorted(prompts, key=repr):
-            probe = Request(namespace)
-            probe.append(tokens[: self.cache.admit("probe", [*tokens, 0], namespace=namespace)])
-            self.check_holds("probe", probe.keys)
+            cached = self.cache.admit("probe", [*tokens, 0], namespace=namespace)
+            self.way_of_hit("probe", namespace, tokens[:cached])
             self.cache.free("probe")
 
-    def check_holds(self, name, keys):
+    def holds(self, name, keys):
         t = np.arange(len(keys))
         for layer, (window, pool) in enumerate(zip(self.windows, self.pools, strict=True)):
             (pages,) = self.cache.get_batch_cache_indices([name], layer)
@@ -360,8 +501,11 @@ class CacheMachine(RuleBasedStateMachine):
             page = np.array(pages, int)[t // self.page]
             held = page >= 0
             assert held[(t < self.sinks) | (t > len(keys) - (window or 10**6))].all()
-            expected = (np.array(keys) + layer)[:, None] * [1, -1]
-            assert pool[page, :, t % self.page][held].tolist() == expected[held].tolist()
+            expected = np.array([key[layer] or 0 for key in keys])
+            held &= expected != 0  # What a skipped layer holds is anyone's guess.
+            if pool[page, :, t % self.page][held].tolist() != (expected[held, None] * [1, -1]).tolist():
+                return False
+        return True
 
     def teardown(self):
         if hasattr(self, "requests"):
