@@ -99,7 +99,8 @@ def _request_lengths(rows: Rows) -> Ints:
     prompt_lens = rows.shard.context_lens if rows.shard else rows.prompt_lens
     if prompt_lens is None:
         return rows.totals
-    return np.maximum(rows.totals, prompt_lens)
+    lengths: Ints = np.maximum(rows.totals, prompt_lens)
+    return lengths
 
 
 def frequencies(rope: RopeParams, *, long: bool = False) -> NDArray[np.float64]:

@@ -58,15 +58,18 @@ class Launcher:
 
         pointers = []
         dtypes: list[torch.dtype | None] = []
+        address_bits = 0
         for tensor in tensors:
             if tensor is None:
                 pointers.append(0)
                 dtypes.append(None)
             else:
-                pointers.append(tensor.data_ptr())
+                address = tensor.data_ptr()
+                address_bits |= address
+                pointers.append(address)
                 dtypes.append(tensor.dtype)
         key = (index, integers, floats, constants, warps, stages, *dtypes)
-        aligned = gcd(16, *pointers) == 16  # Triton compiles a variant for each pointer's alignment.
+        aligned = address_bits % 16 == 0  # Triton compiles a variant for each pointer's alignment.
         launch = self._launches.get(key)
         if aligned and launch is not None:
             launch(grid, pointers)

@@ -69,15 +69,14 @@ def write(
     slots: torch.Tensor | None,
 ) -> Launch | None:
     """Does `ops.write.write`, and returns what a `Launcher` returns. The two pools must have the same strides."""
+    grid, tiles = _layout(q and q.source.shape, k and k.source.shape, v and v.source.shape)
     strides: tuple[int, ...] = ()
-    shapes: list[torch.Size | None] = []
     for part in (q, k, v):
         if part is None:
             strides += (0, 0)
-            shapes.append(None)
         else:
-            strides += part.source.stride()[:2]
-            shapes.append(part.source.shape)
+            token_stride, head_stride, _ = part.source.stride()
+            strides += (token_stride, head_stride)
     q = q or _ABSENT
     k = k or _ABSENT
     v = v or _ABSENT
@@ -94,7 +93,6 @@ def write(
         table = rotation.table
         style = _rotation_style(table.shape[1], rotation.neox, rotation.at_end)
 
-    grid, tiles = _layout(*shapes)
     tensors = Pointers(
         q.source, q.bias, q.out, k.source, k.bias, k.out, k.pool, v.source, v.bias, v.out, v.pool, table, slots
     )
