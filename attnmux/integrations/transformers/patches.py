@@ -1,6 +1,7 @@
 """The reversible changes that let a model take packed batches. None of them holds state: that is in the pass."""
 
 import copy
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from attnmux.integrations.transformers.passes import attention, current
+from attnmux.errors import UnsupportedError
+from attnmux.integrations.transformers import private
+from attnmux.integrations.transformers.passes import attention, current_pass
 
 # No mask function has this name, so Transformers builds no masks, and skips the device reads that go with them.
 IMPLEMENTATION = "attnmux_paged"
@@ -17,77 +20,116 @@ AttentionInterface.register(IMPLEMENTATION, attention)
 
 
 class Patches:
+    """The changes made to one model, and the way to undo them.
+
+    Attributes:
+        redirected_modules: The modules that were given another `forward`, or a hook before it.
+        length_dependent_ropes: The rotary modules whose frequencies change with the length.
+        sets_positions: Whether a patch gives the model its positions, since it would ignore `position_ids`.
+    """
+
     def __init__(self, model: Any) -> None:
-        self._undo = ExitStack()
-        self._configs: dict[int, Any] = {}
+        self.redirected_modules: list[nn.Module] = []
+        self.length_dependent_ropes: list[nn.Module] = []
+        self.sets_positions = False
         self._model = model
-        self.rope_follows_length = self.sets_positions = False
+        self._undo = ExitStack()
+        self._config_copies: dict[int, PreTrainedConfig] = {}  # The key is the original's id.
 
     def apply(self) -> None:
+        """Makes the changes that every pass needs."""
         model = self._model
         for module in model.modules():
-            self.replace(module, "training", False)
-            if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-                # A copy, since another model may have been built from the same configuration object.
-                self.replace(module, "config", self._configs.setdefault(id(config), copy.copy(config)))
-            if isinstance(module, PreTrainedModel):
-                self.replace(module, "warn_if_padding_and_no_attention_mask", _ignore)  # it reads from the device
-            if (limit := _fixed_rope_limit(module)) is not None:
-                self.rope_follows_length = True
-                self.replace(module, "forward", partial(_rotary_by_row, module.forward, limit))
-            if hasattr(module, "has_relative_attention_bias"):
-                self._undo.enter_context(module.register_forward_pre_hook(_skip_dense_bias, with_kwargs=True))
-        self._undo.enter_context(model.get_output_embeddings().register_forward_pre_hook(_kept_tokens))
-        if model.config.model_type == "bart":
+            self._patch_module(module)
+        self._hook(model.get_output_embeddings(), _select_kept_tokens)
+        if model.config.model_type in ("bart", "whisper"):
             self._use_packed_positions(model.get_decoder().embed_positions)
-            if model.config.is_encoder_decoder:
-                self._use_packed_positions(model.get_encoder().embed_positions)
-        elif model.config.model_type == "whisper":
-            self._use_packed_positions(model.get_decoder().embed_positions)
+        if model.config.model_type == "bart" and model.config.is_encoder_decoder:
+            self._use_packed_positions(model.get_encoder().embed_positions)
         self.select(IMPLEMENTATION)
 
     def select(self, implementation: str) -> None:
-        for config in self._configs.values():
-            config._attn_implementation_internal = implementation  # the public setter reaches shared sub-configs
+        """Has every layer call the attention function that is registered under this name."""
+        for config in self._config_copies.values():
+            private.set_attention_implementation(config, implementation)
 
-    def replace(self, module: nn.Module, name: str, value: Any) -> None:
+    def replace(self, module: nn.Module, name: str, value: object) -> None:
+        """Sets an attribute until `undo`."""
         if name in vars(module):
             self._undo.callback(setattr, module, name, vars(module)[name])
         else:
             self._undo.callback(delattr, module, name)
         setattr(module, name, value)
 
+    def replace_forward(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        """Has a module run `forward` until `undo`."""
+        self.replace(module, "forward", forward)
+        self.redirected_modules.append(module)
+
     def undo(self) -> None:
+        """Restores the model."""
         self._undo.close()
+
+    def _patch_module(self, module: nn.Module) -> None:
+        self.replace(module, "training", False)
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
+            # The module gets a copy, since another model may have been built from the same configuration object.
+            if id(config) not in self._config_copies:
+                self._config_copies[id(config)] = copy.copy(config)
+            self.replace(module, "config", self._config_copies[id(config)])
+        if isinstance(module, PreTrainedModel):
+            # This warning's test reads from the device.
+            self.replace(module, "warn_if_padding_and_no_attention_mask", _do_nothing)
+        limit = _fixed_rope_limit(module)
+        if limit is not None:
+            self.length_dependent_ropes.append(module)
+            self.replace_forward(module, partial(_rotary_by_row, module.forward, limit))
+        if hasattr(module, "has_relative_attention_bias"):
+            self._hook(module, _skip_dense_bias)
+
+    def _hook(self, module: nn.Module, hook: Callable[..., Any]) -> None:
+        self._undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.redirected_modules.append(module)
 
     def _use_packed_positions(self, table: nn.Embedding) -> None:
         self.sets_positions = True
-        self.replace(table, "forward", partial(_learned_positions, table))
+        self.replace_forward(table, partial(_learned_positions, table))
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
-def _kept_tokens(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-    keep = current().keep
-    return None if keep is None else (inputs[0].index_select(1, keep), *inputs[1:])
+def _select_kept_tokens(head: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Spares the LM head the tokens whose logits nobody wants."""
+    keep = current_pass().keep
+    if keep is None:
+        return args, kwargs
+    hidden_states, *others = args
+    return (hidden_states.index_select(1, keep), *others), kwargs
 
 
-def _learned_positions(table: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
-    return nn.functional.embedding(current().positions[None], table.weight[getattr(table, "offset", 0) :])
-
-
-def _skip_dense_bias(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    # Given any bias, T5 does not build its own, which is quadratic in the packed length. The layer reads the table.
+def _skip_dense_bias(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Given any bias, T5 does not build its own, which is quadratic in the packed length. Our layer reads the table."""
     return args, {**kwargs, "position_bias": ()}
 
 
+def _learned_positions(table: nn.Embedding, *args: object, **kwargs: object) -> Tensor:
+    """Looks up the pass's positions. BART's table has some unused entries before that of position 0."""
+    positions = current_pass().positions
+    if positions is None:
+        raise UnsupportedError("its table of positions cannot number packed tokens")
+    offset = getattr(table, "offset", 0)
+    return nn.functional.embedding(positions[None], table.weight[offset:])
+
+
 def _fixed_rope_limit(module: Any) -> int | None:
-    """For a rotary module whose frequencies change with the length: a length up to which they don't."""
+    """For a rotary module whose frequencies change with the length, a length up to which they do not; else None."""
     kinds = getattr(module, "rope_type", None)
+    kind_by_layer_type = kinds if isinstance(kinds, dict) else {None: kinds}
     limits = []
-    for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+    for layer_type, kind in kind_by_layer_type.items():
         if kind == "longrope":
             parameters = module.config.rope_parameters
             limits.append(parameters.get(layer_type, parameters)["original_max_position_embeddings"])
@@ -96,23 +138,33 @@ def _fixed_rope_limit(module: Any) -> int | None:
     return min(limits, default=None)
 
 
-def _rotary_by_row(forward: Any, limit: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Transformers picks the frequencies by the batch's largest position, so a long row would change the others."""
+def _rotary_by_row(
+    forward: Callable[..., Any], limit: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Gives each row the cosines and sines of its own length.
 
-    def tables(positions: Tensor) -> Any:
-        forward(x, torch.zeros_like(positions[:, :1]), *args, **kwargs)  # dynamic scaling remembers its longest input
+    Transformers picks the frequencies by the batch's largest position, so a long row would change the others. Each row
+    that is longer than `limit` therefore gets a call of its own, and the short rows share one.
+    """
+
+    def tables_for(positions: Tensor) -> Any:
+        # Dynamic scaling remembers its longest input, and a short one resets it.
+        forward(x, torch.zeros_like(positions[:, :1]), *args, **kwargs)
         return forward(x, positions, *args, **kwargs)
 
-    short, long, start = position_ids.clone(), [], 0
-    for count, length in current().rows:
-        span = slice(start, start + count)
-        start += count
-        if length > limit:
-            last = position_ids.new_full((1, 1), length - 1)
-            long.append((span, tables(torch.cat([position_ids[:, span], last], dim=1))))
-            short[:, span] = 0
-    result = tables(short)
-    for span, parts in long:
-        for whole, part in zip(result, parts, strict=True):
-            whole[:, span] = part[:, :-1]
-    return result
+    short_positions = position_ids.clone()
+    long_rows = []
+    span = slice(0, 0)
+    for row in current_pass().row_lengths:
+        span = slice(span.stop, span.stop + row.new_tokens)
+        if row.whole_length > limit:
+            # One more position, which is cut off again below, shows the module the row's whole length.
+            last_position = position_ids.new_full((1, 1), row.whole_length - 1)
+            long_rows.append((span, tables_for(torch.cat([position_ids[:, span], last_position], dim=1))))
+            short_positions[:, span] = 0
+
+    tables = tables_for(short_positions)
+    for span, row_tables in long_rows:
+        for table, row_table in zip(tables, row_tables, strict=True):
+            table[:, span] = row_table[:, :-1]
+    return tables

@@ -2,8 +2,10 @@
 
 import sys
 import threading
+from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,158 +19,253 @@ from attnmux import (
     CustomAttentionMask,
     KVCacheManager,
     KVCacheParams,
+    PositionalEmbeddingParams,
     PredefinedAttentionMask,
     create_attention,
 )
 from attnmux.arrays import indptr, ranges
 from attnmux.device import upload
 from attnmux.errors import UnsupportedError
-from attnmux.integrations.transformers.layers import packed, relative_positions
-from attnmux.integrations.transformers.padded import Rows, rows_of
-from attnmux.integrations.transformers.probe import is_causal, unknown_tensors
+from attnmux.integrations.transformers import private
+from attnmux.integrations.transformers.layers import bias_table, packed, relative_positions
+from attnmux.integrations.transformers.padded import PackedRows, rows_of
+from attnmux.integrations.transformers.probe import stated_causality, unknown_tensors
 
 NAME = "attnmux"
 
 
+class _Convention(Enum):
+    """The attention function for which a model's masks were written."""
+
+    SDPA = auto()  # A missing mask may stand for the causal one, and the layer's `is_causal` then tells.
+    EAGER = auto()  # A missing mask hides nothing, whatever the layer says.
+    UNKNOWN = auto()
+
+
 def register() -> None:
+    """Makes the name known to Transformers."""
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, build_mask)
 
 
 def build_mask(**arguments: Any) -> Tensor | None:
-    """SDPA's mask, which may be None, for models that are tested with that; the eager one for the others."""
-    config_class: Any = type(arguments.get("config"))
-    mask: Any = (sdpa_mask if _takes_sdpa_masks(config_class) else eager_mask)(**arguments)
+    """Builds SDPA's mask for the models that are tested with SDPA, and the eager one for the others.
+
+    Raises:
+        UnsupportedError: The model would never call `attention`.
+    """
+    build: Any = eager_mask
+    if _convention(type(arguments.get("config"))) is _Convention.SDPA:
+        build = sdpa_mask
+    mask: Tensor | None = build(**arguments)
     if mask is not None:
-        mask.attnmux_rows = {}  # the layers that share this mask read it once; a caller's own mask may change
-    return mask  # type: ignore[no-any-return]
-
-
-@lru_cache
-def _takes_sdpa_masks(config_class: Any) -> bool:
-    name = config_class.__module__.replace(".configuration_", ".modeling_")
-    if ".modeling_" not in name or name not in sys.modules:
-        return False
-    members = vars(sys.modules[name])
-    if "ALL_ATTENTION_FUNCTIONS" not in members:
-        raise UnsupportedError(
-            f'attn_implementation="{NAME}" cannot run {config_class.model_type}: '
-            "its layers do not call Transformers' attention interface"
-        )
-    models = [item for item in members.values() if isinstance(item, type) and issubclass(item, PreTrainedModel)]
-    return all(model._supports_sdpa for model in models if model.__module__ == name)
+        # The layers that share this mask read it once. A caller's own mask has no such memo, since it may change.
+        vars(mask)["attnmux_rows"] = {}
+    return mask
 
 
 def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
 ) -> tuple[Tensor, None]:
+    """The attention function. It takes `[batch, heads, tokens, size]`, and gives `[batch, tokens, heads, size]`.
+
+    Raises:
+        UnsupportedError: The model asks for something that attnmux would have to ignore.
+    """
+    _check_keywords(module, keywords)
+    bias_owner = _bias_owner(module, keywords.get("position_bias"))
+    if torch.is_autocast_enabled(query.device.type):
+        # SDPA casts in the same way. RoPE leaves the queries and keys in float32.
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+
+    batch, _, q_len, _ = query.shape
+    k_len = key.shape[2]
+    if attention_mask is not None:
+        memo = getattr(attention_mask, "attnmux_rows", {})
+        reading = (batch, q_len, k_len, bias_owner is not None)
+        if reading not in memo:
+            memo[reading] = rows_of(attention_mask, *reading)
+        rows = memo[reading]
+    elif q_len > 1 and _causal_without_mask(module, keywords):
+        # As for SDPA, any further keys are a static cache's empty slots.
+        key = key[:, :, :q_len]
+        value = value[:, :, :q_len]
+        rows = PackedRows([q_len] * batch, [q_len] * batch, causal=True)
+    else:
+        rows = PackedRows([q_len] * batch, [k_len] * batch)
+
+    output = _attend(rows, packed(query), packed(key), packed(value), bias_owner, keywords)
+    return output.unflatten(0, (batch, q_len)), None
+
+
+@lru_cache
+def _convention(config_class: type) -> _Convention:
+    """Asks the model classes in the file that goes with the configuration's, or with that of one of its bases."""
+    private.check()
+    for base in config_class.__mro__:
+        file_name = base.__module__.replace(".configuration_", ".modeling_")
+        if ".modeling_" not in file_name or file_name not in sys.modules or file_name == PreTrainedModel.__module__:
+            continue
+        members = vars(sys.modules[file_name])
+        if "ALL_ATTENTION_FUNCTIONS" not in members:
+            raise UnsupportedError(
+                f'attn_implementation="{NAME}" cannot run {getattr(base, "model_type", base.__name__)}: '
+                "its layers do not call Transformers' attention interface"
+            )
+        classes = [item for item in members.values() if isinstance(item, type) and item.__module__ == file_name]
+        if all(private.supports_sdpa(model) for model in classes if issubclass(model, PreTrainedModel)):
+            return _Convention.SDPA
+        return _Convention.EAGER
+    return _Convention.UNKNOWN
+
+
+def _causal_without_mask(module: Any, keywords: dict[str, Any]) -> bool:
+    convention = _convention(type(getattr(module, "config", None)))
+    if convention is _Convention.EAGER:
+        return False
+    stated = stated_causality(module, keywords)
+    if stated is not None:
+        return stated
+    if convention is _Convention.SDPA:
+        return True  # That is the default of Transformers' own function.
+    raise UnsupportedError(f"{type(module).__name__} passes no mask, and has no is_causal to say what its queries see")
+
+
+def _check_keywords(module: Any, keywords: dict[str, Any]) -> None:
     name = type(module).__name__
     if keywords.get("dropout"):
         raise UnsupportedError(f"{name} asks for dropout, but attnmux is for inference: call model.eval()")
-    if unknown := unknown_tensors(keywords, *["position_bias"] * hasattr(module, "has_relative_attention_bias")):
+    unknown = unknown_tensors(keywords)
+    if "position_bias" in unknown and hasattr(module, "has_relative_attention_bias"):
+        unknown.remove("position_bias")
+    if unknown:
         raise UnsupportedError(f"{name} passes {', '.join(unknown)} to its attention, which attnmux cannot honour")
-    owner = _bias_owner(module, keywords.get("position_bias"))
-    if torch.is_autocast_enabled(device_type := query.device.type):  # as SDPA does; RoPE leaves q and k in float32
-        query, key, value = (x.to(torch.get_autocast_dtype(device_type)) for x in (query, key, value))
-    (batch, _, q_len, _), k_len = query.shape, key.shape[2]
-    if attention_mask is not None:
-        known = getattr(attention_mask, "attnmux_rows", {})
-        if (shape := (batch, q_len, k_len, owner is not None)) not in known:
-            known[shape] = rows_of(attention_mask, *shape)
-        rows = known[shape]
-    elif q_len > 1 and is_causal(module, keywords):  # as for SDPA, any further keys are a static cache's empty slots
-        rows, key, value = Rows([q_len] * batch, [q_len] * batch, causal=True), key[:, :, :q_len], value[:, :, :q_len]
-    else:
-        rows = Rows([q_len] * batch, [k_len] * batch)
-
-    return _attend(rows, packed(query), packed(key), packed(value), owner, keywords).unflatten(0, (batch, q_len)), None
 
 
 def _bias_owner(module: Any, bias: Any) -> Any:
-    """T5's first layer makes a dense bias from its table, and later ones get that tensor. Cross layers get zeros."""
-    if bias is not None and module.has_relative_attention_bias:
+    """The module whose table a dense position bias came from, or None.
+
+    T5's first layer makes the bias from its table, and the later ones get that same tensor. Cross layers get zeros.
+    """
+    if bias is None:
+        return None
+    foreign = UnsupportedError(f"{type(module).__name__} has a position bias that is not T5's")
+    if module.has_relative_attention_bias:
         if not hasattr(module, "relative_attention_max_distance") or not hasattr(module, "is_decoder"):
-            raise UnsupportedError(f"{type(module).__name__} has a position bias that is not T5's")
+            raise foreign
         bias.attnmux_owner = module
     owner = getattr(bias, "attnmux_owner", None)
-    if owner is None and bias is not None and bias.any():
-        raise UnsupportedError(f"{type(module).__name__} has a position bias that is not T5's")
+    if owner is None and bias.any():
+        raise foreign
     return owner
 
 
-def _attend(rows: Rows, q: Tensor, k: Tensor, v: Tensor, owner: Any, keywords: dict[str, Any]) -> Tensor:
-    tokens, heads, size = q.shape
-    value_size = v.shape[2]
-    if value_size > size:
-        raise UnsupportedError(f"the model's values have size {value_size}, more than its keys' {size}")
+def _attend(rows: PackedRows, q: Tensor, k: Tensor, v: Tensor, bias_owner: Any, keywords: dict[str, Any]) -> Tensor:
+    """Attends over `[tokens, heads, size]` tensors that still hold the padding. Its outputs are 0."""
+    padded_tokens, heads, head_dim = q.shape
+    _, kv_heads, value_dim = v.shape
+    if value_dim > head_dim:
+        raise UnsupportedError(f"the model's values have size {value_dim}, more than its keys' {head_dim}")
     if rows.queries is not None:
         q = q[rows.queries]
     if rows.keys is not None:
-        k, v = k[rows.keys], v[rows.keys]
-    if value_size < size:  # DeepSeek's expanded heads
-        v = torch.nn.functional.pad(v, (0, size - value_size))
+        k = k[rows.keys]
+        v = v[rows.keys]
+    if value_dim < head_dim:  # DeepSeek's expanded heads are like this.
+        v = torch.nn.functional.pad(v, (0, head_dim - value_dim))
 
-    options: dict[str, Any] = {"attention_sinks": keywords.get("s_aux"), "attention_window_size": rows.window}
-    options["attention_mask"] = PredefinedAttentionMask.CAUSAL if rows.causal else PredefinedAttentionMask.FULL
-    if rows.custom is not None:
-        options.update(attention_mask=CustomAttentionMask.CUSTOM, attention_mask_data=rows.custom)
-    if owner is not None:
-        options["relative_attention_bias"] = owner.relative_attention_bias.weight.T
-    positions = None if owner is None else relative_positions(owner)
-    layer = _layer(heads, size, k.shape[1], keywords.get("scaling"), keywords.get("softcap"), positions)
+    options = _mask_options(rows)
+    options["attention_sinks"] = keywords.get("s_aux")
+    positions = None
+    if bias_owner is not None:
+        options["relative_attention_bias"] = bias_table(bias_owner)
+        positions = relative_positions(bias_owner)
+    layer = _layer(heads, head_dim, kv_heads, keywords.get("scaling"), keywords.get("softcap"), positions)
 
-    if rows.q_lens != rows.k_lens and (rows.causal or owner is not None):
+    if rows.q_lens != rows.k_lens and (rows.causal or bias_owner is not None):
         metadata, k, v = _after_past(rows, k, v)
     else:
-        metadata = _cacheless(rows, q.device)
-    output: Tensor = layer.forward(q, k, v, metadata, **options).unflatten(1, (heads, size))[:, :, :value_size]
-    if rows.queries is not None:
-        return output.new_zeros(tokens, heads, value_size).index_copy_(0, rows.queries, output)
-    return output.contiguous()
+        metadata = _CACHELESS.prepared(rows, q.device)
+    output: Tensor = layer.forward(q, k, v, metadata, **options).unflatten(1, (heads, head_dim))[:, :, :value_dim]
+    if rows.queries is None:
+        return output.contiguous()
+    return output.new_zeros(padded_tokens, heads, value_dim).index_copy_(0, rows.queries, output)
+
+
+def _mask_options(rows: PackedRows) -> dict[str, Any]:
+    if rows.custom is not None:
+        return {"attention_mask": CustomAttentionMask.CUSTOM, "attention_mask_data": rows.custom}
+    if rows.causal:
+        return {"attention_mask": PredefinedAttentionMask.CAUSAL, "attention_window_size": rows.window}
+    return {"attention_mask": PredefinedAttentionMask.FULL}
 
 
 @lru_cache(maxsize=256)
-def _layer(heads: int, size: int, kv_heads: int, scale: float | None, cap: float | None, bias: Any) -> AttentionBackend:
+def _layer(
+    heads: int,
+    head_dim: int,
+    kv_heads: int,
+    scale: float | None,
+    soft_cap: float | None,
+    positions: PositionalEmbeddingParams | None,
+) -> AttentionBackend:
     return create_attention(
-        "AUTO", 0, heads, size, kv_heads, softmax_scale=scale, logits_soft_cap=cap, pos_embd_params=bias
+        "AUTO", 0, heads, head_dim, kv_heads, softmax_scale=scale, logits_soft_cap=soft_cap, pos_embd_params=positions
     )
 
 
-class _Prepared(threading.local):
-    """Metadata outlives a call, so that a pass's layers share its plans and later passes its wrappers."""
+class _Prepared(NamedTuple):
+    metadata: AttentionMetadata
+    q_lens: list[int]
+    k_lens: list[int]
+
+
+class _Cacheless(threading.local):
+    """Metadata that outlives a call, so that a pass's layers share its plans and later passes its kernels' state."""
 
     def __init__(self) -> None:
-        self.metadata: dict[tuple[torch.device, bool], tuple[AttentionMetadata, Any]] = {}
+        self._latest: dict[tuple[torch.device, bool], _Prepared] = {}  # Self and cross attention have one each.
+
+    def prepared(self, rows: PackedRows, device: torch.device) -> AttentionMetadata:
+        is_cross = rows.q_lens != rows.k_lens
+        # The entry is taken out meanwhile, so that a failed prepare leaves none that claims the old lengths.
+        latest = self._latest.pop((device, is_cross), None)
+        if latest is None:
+            latest = _Prepared(AttentionMetadata(max_num_requests=1, max_num_tokens=1, kv_cache_manager=None), [], [])
+        metadata = latest.metadata
+        if latest.q_lens != rows.q_lens or latest.k_lens != rows.k_lens:
+            metadata.seq_lens = rows.q_lens
+            metadata.seq_lens_kv = rows.k_lens if is_cross else None
+            metadata.prepare()
+        self._latest[device, is_cross] = _Prepared(metadata, rows.q_lens, rows.k_lens)
+        return metadata
 
 
-_PREPARED = _Prepared()
+_CACHELESS = _Cacheless()
 
 
-def _cacheless(rows: Rows, device: torch.device) -> AttentionMetadata:
-    cross = rows.q_lens != rows.k_lens
-    metadata, lens = _PREPARED.metadata.pop((device, cross), (None, None))
-    if metadata is None:
-        metadata = AttentionMetadata(max_num_requests=1, max_num_tokens=1, kv_cache_manager=None)
-    if lens != (rows.q_lens, rows.k_lens):
-        metadata.seq_lens, metadata.seq_lens_kv = rows.q_lens, rows.k_lens if cross else None
-        metadata.prepare()
-    _PREPARED.metadata[device, cross] = metadata, (rows.q_lens, rows.k_lens)
-    return metadata
+def _after_past(rows: PackedRows, k: Tensor, v: Tensor) -> tuple[AttentionMetadata, Tensor, Tensor]:
+    """Gives metadata, and the new keys and values, for queries that stand after earlier keys.
 
-
-def _after_past(rows: Rows, k: Tensor, v: Tensor) -> tuple[AttentionMetadata, Tensor, Tensor]:
-    """Queries that stand after earlier keys need a cache. The packed keys serve as one, with pages of one token."""
-    new, total = np.array(rows.q_lens), np.array(rows.k_lens)
-    bounds = indptr(total)
-    pages = [tensor[:, None].clone(memory_format=torch.contiguous_format) for tensor in (k, v)]  # forward writes
-    tables = [list(range(start, start + count)) for start, count in zip(bounds.tolist(), rows.k_lens, strict=False)]
+    Such queries need a cache. The packed keys serve as one, with pages of one token.
+    """
+    new_tokens = np.array(rows.q_lens)
+    all_tokens = np.array(rows.k_lens)
+    bounds = indptr(all_tokens)
+    # These are copies, since forward writes to its cache.
+    key_pages = k[:, None].clone(memory_format=torch.contiguous_format)
+    value_pages = v[:, None].clone(memory_format=torch.contiguous_format)
+    block_tables = [list(range(start, end)) for start, end in pairwise(bounds.tolist())]
     metadata = AttentionMetadata(
-        max_num_requests=len(new),
-        max_num_tokens=int(new.sum()),
-        kv_cache_manager=KVCacheManager.from_buffers(pages[:1], pages[1:]),
-        seq_lens=new,
-        kv_cache_params=KVCacheParams(True, total - new, tables),
+        max_num_requests=len(new_tokens),
+        max_num_tokens=int(new_tokens.sum()),
+        kv_cache_manager=KVCacheManager.from_buffers([key_pages], [value_pages]),
+        seq_lens=new_tokens,
+        kv_cache_params=KVCacheParams(
+            use_cache=True, num_cached_tokens_per_seq=all_tokens - new_tokens, block_ids_per_seq=block_tables
+        ),
     )
     metadata.prepare()
-    latest = upload(ranges(bounds[1:] - new, new), k.device)
+    latest = upload(ranges(bounds[1:] - new_tokens, new_tokens), k.device)
     return metadata, k[latest], v[latest]

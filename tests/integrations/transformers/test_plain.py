@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, BertConfig
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    BertConfig,
+    SplinterConfig,
+    SplinterModel,
+)
 
 import attnmux.integrations.transformers  # noqa: F401
 from attnmux import UnsupportedError
@@ -68,6 +76,46 @@ def test_an_encoder():
     config = BertConfig(vocab_size=96, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
     model = AutoModel.from_config(config, attn_implementation="eager").eval()
     assert_logits(*(each(IDS, attention_mask=RIGHT).last_hidden_state for each in (switched(model), model)))
+
+
+ENCODER = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
+
+
+# The first three support only eager attention. Without padding they pass no mask, and they have no is_causal.
+@pytest.mark.parametrize("family", ["splinter", "layoutlm", "markuplm", "bert", "roberta", "electra", "distilbert"])
+def test_an_encoder_sees_every_key_with_or_without_padding(family):
+    model = AutoModel.from_config(AutoConfig.for_model(family, **ENCODER), attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.normal_(std=0.3)
+    ours = switched(model)
+    for mask in (None, torch.ones_like(IDS), RIGHT):
+        assert_logits(*(each(IDS, attention_mask=mask).last_hidden_state for each in (ours, model)))
+
+
+def test_a_configuration_of_the_callers_own_counts_as_its_base():
+    class OwnConfig(SplinterConfig):
+        pass
+
+    model = SplinterModel._from_config(OwnConfig(**ENCODER), attn_implementation="eager").eval()
+    assert_logits(*(each(IDS).last_hidden_state for each in (switched(model), model)))
+
+
+def test_an_unknown_layer_without_a_mask_must_say_whether_it_is_causal():
+    layer, x = torch.nn.Identity(), torch.randn(1, 2, 5, 8)
+    attend = AttentionInterface()["attnmux"]
+    with pytest.raises(UnsupportedError, match="no is_causal"):
+        attend(layer, x, x, x, None)
+    for causal in (False, True):
+        layer.is_causal = causal
+        expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=causal)
+        assert_logits(attend(layer, x, x, x, None)[0], expected.transpose(1, 2))
 
 
 def test_a_mask_of_the_callers_own():
