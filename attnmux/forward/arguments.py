@@ -23,7 +23,8 @@ HeadsShape = tuple[int, int, int]  # Tokens, heads, and the size of a head.
 class Arguments:
     """The one table of `forward`'s arguments, under their public names. They are as the caller gave them, unchecked.
 
-    Autograd and torch.compile learn of an argument from this table alone.
+    To add an argument, give it a field here, and the same place in `AttentionBackend.forward`. Autograd and
+    torch.compile learn of it from this table. If it changes results, it also belongs in `binding._rule`.
     """
 
     q: torch.Tensor

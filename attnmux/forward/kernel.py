@@ -127,6 +127,7 @@ class BatchKernel(ABC):
             asked to, through `Operands.slots`, whenever they need no rotation and no bias.
         reads_inputs: Whether `run` reads this step's keys and values from `Inputs.k` and `Inputs.v`; `plan` may set it
             for each step. They then have their rotation and bias, as they always do in groups whose source is "inputs".
+            Under a graph, `plan` must set both of these the same way in every step.
     """
 
     applies_epilogue: ClassVar[bool] = False
@@ -144,7 +145,7 @@ class BatchKernel(ABC):
         Args:
             groups: Everything that the queries see. A token may be in several groups, or in none.
             step: The step, for its rows and page tables.
-            num_tokens: The number of queries in the call to `forward`.
+            num_tokens: The number of queries in the call to `forward`. It may be 0.
             steady: Whether the step directly follows the last one that this kernel planned, with the same requests and
                 one token in each row. The groups are then those of that step, except that each row's last segment has
                 gained a key and every offset has grown by one. Padding gains nothing.

@@ -21,24 +21,33 @@ class FlexKernel(Kernel):
         """Works out, for each query, the range of the joined keys that it sees."""
         segments = group.segments
         self.keys.plan(segments, step)
-        owner = np.arange(segments.size).repeat(segments.q_len)
-        low, high = self.keys.bounds[owner], self.keys.bounds[owner + 1]
-        position = low + segments.offset[owner] + np.arange(len(owner)) - np.searchsorted(owner, owner)
+        owner = np.arange(segments.size).repeat(segments.q_len)  # Each query's segment.
+        within_segment = np.arange(len(owner)) - np.searchsorted(owner, owner)
+        start = self.keys.bounds[owner]
+        end = self.keys.bounds[owner + 1]
+        position = start + segments.offset[owner] + within_segment
         if group.causal:
-            high = np.minimum(high, position + 1)
+            end = np.minimum(end, position + 1)
         if group.window:
-            low, high = np.maximum(low, position - group.window + 1), np.minimum(high, position + group.window)
-        self.low, self.high = upload(low, self.device), upload(high, self.device)
+            start = np.maximum(start, position - group.window + 1)
+            end = np.minimum(end, position + group.window)
+        self.start = upload(start, self.device)
+        self.end = upload(end, self.device)
 
     def run(self, q: Tensor, inputs: Inputs, out: Tensor, lse: Tensor | None) -> None:
+        """Attends over all the joined keys, and hides those outside each query's range."""
         k, v = self.keys.read(inputs, torch.float32)
-        if not len(k):  # only padding, in a step of graph metadata
-            k, v = k.new_zeros(1, *k.shape[1:]), v.new_zeros(1, *v.shape[1:])
-        low, high, cap = self.low, self.high, self.params.soft_cap
+        if not len(k):  # A step of graph metadata may hold nothing but padding.
+            k = k.new_zeros(1, *k.shape[1:])
+            v = v.new_zeros(1, *v.shape[1:])
+        start = self.start
+        end = self.end
+        cap = self.params.soft_cap
 
         def modify(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            score = cap * torch.tanh(score / cap) if cap else score
-            return torch.where((low[query] <= key) & (key < high[query]), score, -torch.inf)
+            if cap:
+                score = cap * torch.tanh(score / cap)
+            return torch.where((start[query] <= key) & (key < end[query]), score, -torch.inf)
 
         heads_first = (x.transpose(0, 1)[None] for x in (q.float(), k, v))
         result, extra = flex_attention(
@@ -52,4 +61,4 @@ class FlexKernel(Kernel):
 class FlexAttention(AttentionBackend):
     name = "FLEX"
     kernel = FlexKernel
-    features = frozenset(["window", "soft cap", "FP8 cache", "INT8 cache"])  # whatever it leaves out is refused
+    features = frozenset(["window", "soft cap", "FP8 cache", "INT8 cache"])  # Whatever it leaves out is refused.
