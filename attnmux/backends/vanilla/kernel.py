@@ -188,7 +188,7 @@ class VanillaKernel(Kernel):
 
         `[segments, heads, queries, size]` becomes `[segments, kv_heads, group_size * queries, size]`.
         """
-        return x.unflatten(1, (self.params.num_kv_heads, self.params.group_size)).flatten(2, 3)
+        return torch.unflatten(x, 1, (self.params.num_kv_heads, self.params.group_size)).flatten(2, 3)
 
     def _visible(self, custom_mask: torch.Tensor | None, stack: _Stack, tile: _Tile) -> torch.Tensor:
         """Which keys each query sees, as `[segments, 1, queries, keys]`. If all see the same, there is one query."""
@@ -236,4 +236,4 @@ def _gather(source: torch.Tensor, scale: float, stack: _Stack) -> torch.Tensor:
 
 def _unfold_heads(x: torch.Tensor, tile: _Tile) -> torch.Tensor:
     """The inverse of `VanillaKernel._fold_heads`."""
-    return x.unflatten(2, (-1, tile.num_queries)).flatten(1, 2)
+    return torch.unflatten(x, 2, (-1, tile.num_queries)).flatten(1, 2)
