@@ -13,8 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from attnmux.arrays import Ints, indptr, ranges
 from attnmux.forward.segments import Group, Segments
 from attnmux.forward.visibility import visibility_of
+from attnmux.kvcache.views import PageTable
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.tables import PageTable
 
 _LEVELS = 3  # a system prompt, a document under it, and beams under that
 _MAX_QUERY_HEAD_PAIRS = 64  # A row with more fills a kernel's tile by itself.

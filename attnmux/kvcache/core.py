@@ -36,6 +36,7 @@ class CacheCore:
         self.streams = storage.streams
         self.reuses_prefixes = prefixes.enabled
         self.pairing = Pairing(ledger)
+        self._caller_owns_pages = False
         self._ledger = ledger
         self._storage = storage
         self._prefixes = prefixes
@@ -52,6 +53,19 @@ class CacheCore:
     def check_open(self) -> None:
         """Raises InvalidInputError if the cache has been shut down."""
         self._ledger.check_open()
+
+    def note_given_tables(self) -> None:
+        """Notes that a step uses the caller's block tables. With no request here, those name pages of its choosing."""
+        if not self._ledger.records:
+            self._caller_owns_pages = True
+
+    def check_owns_pages(self) -> None:
+        """Raises InvalidInputError if the caller hands out the pages, since this cache would hand them out again."""
+        if self._caller_owns_pages:
+            raise InvalidInputError(
+                "this cache's pages are handed out by the caller's own block_ids_per_seq, so the manager cannot "
+                "allocate any: give every step its tables in kv_cache_params, or use another KVCacheManager"
+            )
 
     def on_shutdown(self, method: Callable[[], None]) -> None:
         """Has `shutdown` call a bound method that drops its object's views of the pools. The object is held weakly."""
@@ -106,6 +120,8 @@ class CacheCore:
         Raises:
             InvalidInputError: A request is swapped out, is in another step, or would grow past `max_seq_len`.
         """
+        if requests.ids:
+            self.check_owns_pages()
         if np.count_nonzero(tokens > self._max_seq_len):
             raise InvalidInputError(
                 f"request {requests.ids[tokens.argmax()]!r} would have {tokens.max()} tokens, "

@@ -20,6 +20,7 @@ from attnmux.kvcache.stats import CacheStats as CacheStats
 from attnmux.kvcache.storage import CACHE_DTYPES, PageShape, Storage, joined_view
 from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
 from attnmux.parallel.mapping import Mapping
+from attnmux.parallel.placement import placement_of
 
 _MAX_LAYERS = 2**16
 _MAX_TOKEN_ID = 2**63 - 1
@@ -171,9 +172,9 @@ class KVCacheManager:
         if (cached + new).max(initial=0) > self.max_seq_len:
             return False
         slots = self._ledger.slots[requests.records] + new
-        if self.mapping and self.mapping.cp_config and self.mapping.cp_rank:
-            anchor = self.mapping.cp_config.cp_anchor_size
-            slots[cached < anchor] += -anchor % self.tokens_per_block  # The anchor's copy has pages of its own.
+        placement = placement_of(self.mapping)
+        if placement is not None:
+            slots += placement.empty_slots_ahead(cached, self.tokens_per_block)
         return self.core.transaction(requests, cached + new, slots).fits()
 
     def stats(self) -> CacheStats:
@@ -310,6 +311,7 @@ class KVCacheManager:
             How many leading tokens are cached: whole pages, and never the last token. Feed only the rest.
         """
         checked_id = self._ledger.check_new(request_id)
+        self.core.check_owns_pages()
         tokens = as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID)
         if not 0 < len(tokens) <= self.max_seq_len:
             raise InvalidInputError(f"token_ids has {len(tokens)} tokens, expected 1 to {self.max_seq_len}")

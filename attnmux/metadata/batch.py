@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from attnmux.arrays import IntsLike
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ids import RequestId
 
 
 @dataclass

@@ -126,7 +126,7 @@ class MetadataCore:
             raise _cannot_prepare()
         log = self.resources.log
         log.start_step()
-        if log.stamps is not None and log.stamps.passes and self.shape is None:
+        if log.stamps is not None and log.stamps.has_captures and self.shape is None:
             self.resources.streams.enter()
             log.stamps.forget_captures()  # A graph of ordinary metadata is good only until its next step.
 
@@ -156,19 +156,19 @@ class MetadataCore:
     def _check_captured_reads(self, step: Step) -> None:
         """A replay cannot check its own rule. Which graph will run is unknown, so one of the fullest must suit."""
         stamps = self.resources.log.stamps
-        if stamps is None or not stamps.passes or not isinstance(step.tables, RequestTables):
+        if stamps is None or not stamps.has_captures or not isinstance(step.tables, RequestTables):
             return
         prefixes = step.tables.reused_prefixes(step.rows.cached)
         if not prefixes:
             return
         *others, oldest = stamps.fullest_passes()
-        for writes in others:
+        for calls in others:
             try:
-                check_reads(prefixes, writes)
+                check_reads(prefixes, calls.values())
             except InvalidInputError:
                 continue
             return
-        check_reads(prefixes, oldest)
+        check_reads(prefixes, oldest.values())
 
     def _settle_on(self, device: torch.device) -> None:
         self.resources = Resources(self.manager, device, Workspace(device, self._workspace_buffer))

@@ -5,7 +5,7 @@ import numpy as np
 from attnmux.arrays import Ints, IntsLike, as_ints
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.core import CacheCore
-from attnmux.kvcache.ledger import Requests
+from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.views import RequestTables
 from attnmux.metadata.batch import Batch
 from attnmux.metadata.step import Step

@@ -66,6 +66,8 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
         place_in_cache(core, manager, rows, cached, batch.prompt_lens, None)
         given = GivenTables(manager, params.block_ids_per_seq, rows)
         core.had_given_tables = True
+        if core.shape is None and rows.slots.any():  # A graph is often captured on made-up tables, which prove nothing.
+            manager.core.note_given_tables()
         return given
 
     requests = find_requests(manager, batch.request_ids, rows, known=True)

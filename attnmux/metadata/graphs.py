@@ -12,7 +12,7 @@ from attnmux.arrays import as_int, as_ints
 from attnmux.device import allocate
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.config import CacheType
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.views import RequestTables
 from attnmux.limits import MAX_STEP_TOKENS
 from attnmux.metadata.batch import KVCacheParams

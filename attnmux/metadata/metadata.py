@@ -8,7 +8,7 @@ import torch
 
 from attnmux.arrays import IntsLike, as_int
 from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.limits import MAX_ROWS
 from attnmux.metadata import explicit

@@ -55,7 +55,7 @@ def find_overwritten(rows: Rows, starts: Ints, entries: Ints, page_size: int, nu
 
     is_written = np.zeros(num_pages, bool)
     is_written[written // page_size] = True
-    names_written_page = is_written.take(entries)
+    names_written_page = is_written.take(entries, mode="wrap")  # The ids are in range, and this mode is the fastest.
     if np.count_nonzero(names_written_page) == np.count_nonzero(is_written):
         return None  # Each written page has a single entry, which is its writer's.
 

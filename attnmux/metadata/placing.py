@@ -6,7 +6,7 @@ from attnmux.arrays import Ints, as_ints
 from attnmux.device import is_capturing
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.config import CacheType
-from attnmux.kvcache.ledger import Requests
+from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.rows import Rows

@@ -42,7 +42,7 @@ class GraphShape(NamedTuple):
             raise InvalidInputError(
                 f"this graph takes seq_lens of {tokens_per_row} in every row, got {rows.q_lens.tolist()!r:.80}"
             )
-        if _has_contexts(rows, prompt_lens) or (rows.cross and rows.kv_starts[-1]):
+        if _has_contexts(rows, prompt_lens) or (rows.cross and rows.num_keys):
             raise InvalidInputError("a graph takes neither context rows nor new cross-attention keys")
         return tokens_per_row
 

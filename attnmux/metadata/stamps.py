@@ -13,6 +13,7 @@ from attnmux.device import allocate, is_capturing
 from attnmux.kvcache.provenance import Rule
 
 Write: TypeAlias = tuple[int, Rule, int, int]  # It has the fields of a `LayerWrite`, but is quicker to build.
+Pass: TypeAlias = dict[int, Write]  # The calls of one captured pass through the model, by the index of their stamp.
 
 _STAMPS_PER_LAYER = 16  # So many kinds of call can be captured for each layer. After that, nothing is published.
 
@@ -42,18 +43,19 @@ class StampProof:
 
 
 class Stamps:
-    """The layer calls that were captured on one metadata object, each with a stamp on the device.
-
-    Attributes:
-        passes: The captured calls, cut into passes through the model. A draft graph and a full one make two.
-    """
+    """The layer calls that were captured on one metadata object, each with a stamp on the device."""
 
     def __init__(self, num_layers: int, device: torch.device) -> None:
         self._device = device
         # A tensor that was made during capture would belong to the graph, and every replay would zero it.
         self._stamps = allocate(num_layers * _STAMPS_PER_LAYER, torch.int32, device)
         self._index: dict[Write, int] = {}
-        self.passes: list[list[Write]] = []
+        self._passes: list[Pass] = []  # A draft graph and a full one make two.
+
+    @property
+    def has_captures(self) -> bool:
+        """Whether any layer call has been captured."""
+        return bool(self._passes)
 
     def record_if_capturing(self, write: Write) -> bool:
         """If a graph is being captured, makes it stamp this call and returns True."""
@@ -61,9 +63,9 @@ class Stamps:
             return False
         index = self._index.setdefault(write, len(self._index))
         self._stamps[index : index + 1].fill_(1)  # Past the last stamp, this slice is empty.
-        if not self.passes or _starts_a_pass(write, self.passes[-1]):
-            self.passes.append([])
-        self.passes[-1].append(write)
+        if not self._passes or _starts_a_pass(write, self._passes[-1]):
+            self._passes.append({})
+        self._passes[-1][index] = write
         return True
 
     def clear(self) -> None:
@@ -73,15 +75,14 @@ class Stamps:
 
     def forget_captures(self) -> None:
         """Notes that the graphs captured so far will not be replayed again."""
-        if self._index:
-            self.clear()
-            self._index = {}
-            self.passes = []
+        self.clear()
+        self._passes = []
+        self._index = {}
 
-    def fullest_passes(self) -> list[list[Write]]:
+    def fullest_passes(self) -> list[Pass]:
         """The passes with the most calls, the latest first. Only a pass through every layer can publish a page."""
-        most = max(map(len, self.passes), default=0)
-        return [each for each in reversed(self.passes) if len(each) == most]
+        most = max(map(len, self._passes))
+        return [each for each in reversed(self._passes) if len(each) == most]
 
     def testify(self, eager: list[Write]) -> tuple[list[Write], StampProof | None]:
         """Returns the writes to report for a step, and the proof that the report is true if it needs one.
@@ -89,21 +90,24 @@ class Stamps:
         The report must be made before the stamps are known. So it names the `eager` calls, and for the other layers
         supposes that the fullest graph was replayed. If that is wrong, the proof fails and nothing is published.
         """
-        if not self._index:
-            return eager, None
         if len(self._index) > len(self._stamps):
             return [], None
         allowed = {self._index[write] for write in eager if write in self._index}
         if len(allowed) == len(self._index):
             return eager, None  # A replay could only have repeated what the host saw.
-        eager_layers = {write[0] for write in eager}
-        supposed = [write for write in self.fullest_passes()[0] if write[0] not in eager_layers]
-        required = {self._index[write] for write in supposed}
-        return eager + supposed, StampProof(self._stamps[: len(self._index)], required, allowed | required)
+        eager_layers = {layer_idx for layer_idx, _, _, _ in eager}
+        writes = list(eager)
+        required = set()
+        for index, write in self.fullest_passes()[0].items():
+            layer_idx, _, _, _ = write
+            if layer_idx not in eager_layers:
+                writes.append(write)
+                required.add(index)
+        return writes, StampProof(self._stamps[: len(self._index)], required, allowed | required)
 
 
-def _starts_a_pass(write: Write, last_pass: list[Write]) -> bool:
+def _starts_a_pass(write: Write, last_pass: Pass) -> bool:
     """A pass goes up through the layers. It may call one layer twice only for different rows, as MLA does."""
     layer_idx, _, *row_range = write
-    last_layer_idx, _, *last_row_range = last_pass[-1]
+    last_layer_idx, _, *last_row_range = next(reversed(last_pass.values()))
     return layer_idx < last_layer_idx or (layer_idx == last_layer_idx and row_range == last_row_range)

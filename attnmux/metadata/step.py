@@ -40,7 +40,6 @@ class Step:
     Attributes:
         device: The device of the step's tensors.
         positions: Each query's position.
-        axes: The positions that RoPE uses, as `[1, tokens]`, or `[3, tokens]` for mRoPE.
         last_token_indices: The index of each row's last query.
         slots: For each layer group, each new key's slot in the pool, or -1 for a key that isn't stored.
         kind: Whether it is cross attention, and whether it has a cache. A plan serves one kind.
@@ -75,9 +74,14 @@ class Step:
         for lookup in lookups:
             pages = self.page_entries(lookup.group)[lookup.entries]
             self.slots[lookup.group][: len(pages)] = pages * lookup.page_size + lookup.offsets
-        self.axes = self.positions[None]
+        self._given_axes: torch.Tensor | None = None
         if self.position_ids is not None:
             self._use_position_ids(self.position_ids)
+
+    @property
+    def axes(self) -> torch.Tensor:
+        """The positions that RoPE uses, as `[1, tokens]`, or `[3, tokens]` for mRoPE."""
+        return self.positions[None] if self._given_axes is None else self._given_axes
 
     def follow(self, last: "Step | None") -> None:
         """Sets `continues` if this is the steady decode step that comes after `last`."""
@@ -148,7 +152,7 @@ class Step:
         if self.tables is None or manager is None:
             return [], []
         page_size = manager.tokens_per_block
-        num_keys = self.rows.kv_starts[-1]
+        num_keys = self.rows.num_keys
         new_keys = self.rows.writes(positions)
         page_indices, offsets = np.divmod(new_keys.slots, page_size)
         slots: list[Ints] = []
@@ -170,8 +174,8 @@ class Step:
     def _use_position_ids(self, ids: Ints | torch.Tensor) -> None:
         on_device = ids.to(torch.int64) if isinstance(ids, torch.Tensor) else upload(ids, self.device)
         num_padding = self.rows.num_tokens - on_device.shape[1]
-        self.axes = torch.nn.functional.pad(on_device, (0, num_padding))
-        self.positions.copy_(self.axes[0])
+        self._given_axes = torch.nn.functional.pad(on_device, (0, num_padding))
+        self.positions.copy_(self._given_axes[0])
 
 
 def _read_position_ids(given: object, num_tokens: int, device: torch.device) -> Ints | torch.Tensor:

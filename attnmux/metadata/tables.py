@@ -10,8 +10,7 @@ from attnmux.arrays import Ints, as_array, as_ints, ceil_div, check_range, indpt
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
-from attnmux.kvcache.views import PageTable as PageTable
-from attnmux.kvcache.views import RequestTables
+from attnmux.kvcache.views import PageTable, RequestTables
 from attnmux.metadata.overwrites import Overwritten, find_overwritten
 from attnmux.metadata.rows import Rows
 

@@ -6,7 +6,6 @@ begin, commit and rollback atomic. This file makes sure that a step gets to its 
 """
 
 import weakref
-from collections.abc import Sequence
 from contextlib import suppress
 
 from attnmux.errors import InvalidInputError
@@ -19,7 +18,6 @@ from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.cross import check_encoders, cross_batch, no_new_keys
 from attnmux.metadata.placing import find_requests, place_in_cache, place_without_cache, unload
 from attnmux.metadata.rows import Rows
-from attnmux.metadata.stamps import Write
 
 _NO_REPORT = StepReport()
 
@@ -172,9 +170,9 @@ def _report(core: MetadataCore) -> StepReport:
         return _NO_REPORT
 
     log = core.resources.log
-    writes: Sequence[Write] = log.writes()
+    writes = log.writes()
     proof = None
-    if log.stamps is not None and log.stamps.passes:
+    if log.stamps is not None and log.stamps.has_captures:
         core.resources.streams.enter()
-        writes, proof = log.stamps.testify(log.writes())
+        writes, proof = log.stamps.testify(writes)
     return StepReport(writes, num_contexts, proof=proof)

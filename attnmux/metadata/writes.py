@@ -1,6 +1,6 @@
 """The record of which layers wrote which rows of a step. The prefix cache publishes a page only on this evidence."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from attnmux.kvcache.provenance import Rule
 from attnmux.kvcache.views import ReusedPrefix
@@ -39,7 +39,7 @@ class WriteLog:
         return list(self._writes.values())
 
 
-def check_reads(prefixes: Iterable[ReusedPrefix], writes: Iterable[Write]) -> None:
+def check_reads(prefixes: Iterable[ReusedPrefix], writes: Collection[Write]) -> None:
     """Does for a graph's replay what each forward does for itself: checks that it may read the reused prefixes."""
     for prefix in prefixes:
         for layer_idx, rule, first_row, last_row in writes:

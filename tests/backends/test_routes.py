@@ -13,8 +13,8 @@ from attnmux.backends.flashinfer import choices
 from attnmux.backends.flashinfer import routes as flashinfer_routes
 from attnmux.forward.rules import visible_groups
 from attnmux.forward.segments import adjoin
+from attnmux.kvcache.views import PageTable
 from attnmux.metadata.rows import Rows
-from attnmux.metadata.tables import PageTable
 from attnmux.routing import costs, prefixes
 from attnmux.routing.card import Card
 from attnmux.testing import random_scenario, run_scenario

@@ -9,7 +9,7 @@ import attnmux
 from attnmux.arrays import indptr
 from attnmux.forward import sharing
 from attnmux.forward.segments import Group, Segments
-from attnmux.metadata.tables import PageTable
+from attnmux.kvcache.views import PageTable
 
 PAGE = 16
 LAYER = attnmux.PlanParams(

@@ -254,6 +254,16 @@ def test_decode_graphs_pad_to_the_next_size_and_commit(bench):
     assert bench.cache.num_tokens(8) == 92
 
 
+def test_a_graph_refuses_a_star_row_that_prompt_lens_shows_to_be_a_context():
+    cache = make_cache(mapping=attnmux.Mapping(cp_config={"block_size": 4}))
+    cache.extend(0, 8)
+    graph = make_metadata(cache).create_cuda_graph_metadata(1)
+    with pytest.raises(InvalidInputError, match="context rows"), graph.step([0], [1], prompt_lens=[9]):
+        pass
+    with graph.step([0], [1], prompt_lens=[8]):
+        pass
+
+
 def test_mapping_and_star_partition():
     config = {"cp_type": "star_attention", "block_size": 4, "cp_anchor_size": 2}
     ranks = [attnmux.Mapping(world_size=6, rank=rank, tp_size=2, cp_size=3, cp_config=config) for rank in (1, 2, 5)]

@@ -77,6 +77,52 @@ def test_decode_graphs_never_allocate_beside_the_callers_tables(how):
     assert 0 not in engine.cache
 
 
+@pytest.mark.parametrize("wrapped", [True, False])
+@pytest.mark.parametrize("how", ["step", "graphs", "extend", "admit"])
+def test_the_manager_never_allocates_in_a_pool_that_the_caller_hands_out(how, wrapped):
+    engine = OwnPages()
+    if not wrapped:
+        engine.cache = make_cache(size=engine.size)
+        engine.metadata = make_metadata(engine.cache)
+    with engine.metadata.step(["warm-up"], [3]):
+        pass
+    engine.cache.free("warm-up")
+    engine.run([0], [3], [[0]])
+    other = make_metadata(engine.cache)
+    actions = {
+        "step": lambda: other.step([1], [1]).__enter__(),
+        "graphs": lambda: engine.graphs(other).step([1], *engine.draw(1)),
+        "extend": lambda: engine.cache.extend(1, 1),
+        "admit": lambda: engine.cache.admit(1, [5]),
+    }
+    engine.refuses("handed out by the caller", actions[how])
+    assert 1 not in engine.cache
+    engine.run([0], [1], [[0]])
+
+
+def test_tables_that_come_from_the_manager_leave_it_in_charge():
+    engine = OwnPages()
+    for request in range(2):
+        engine.cache.extend(request, 5)
+        engine.run([request], [5], engine.cache.get_batch_cache_indices([request]))
+    engine.step([0, 1], [4, 1])
+
+
+@pytest.mark.parametrize("in_context", [True, False])
+def test_a_ranks_own_tables_are_checked_in_its_slots(in_context):
+    """The second rank has the anchor's 3 tokens on a page of their own, and then tokens 8 to 15."""
+    mapping = attnmux.Mapping(2, 1, 1, 2, {"block_size": 8, "cp_anchor_size": 3})
+    metadata = make_metadata(make_cache(), mapping=mapping, prompt_lens=[16], num_contexts=int(in_context))
+    cached, tokens = (2, 7) if in_context else (16, 1)
+    lost = {}
+    for table in (0, 1, 2, 3), (0, 1, 2, 0), (0, 1, 2, 1), (0, 1, 0, 3):
+        metadata.seq_lens, metadata.kv_cache_params = [tokens], KVCacheParams(True, [cached], [table])
+        metadata.prepare()
+        lost[table] = metadata.core.latest_step().overwritten is not None
+    # A query no longer reads the anchor's copy, so its page may be used again.
+    assert [table for table in lost if lost[table]] == [(0, 1, 0, 3) if in_context else (0, 1, 2, 1)]
+
+
 def test_one_kv_cache_params_cannot_describe_two_caches():
     metadata = make_metadata(make_cache(), cross=make_metadata(make_cache(cache_type=CacheType.CROSS)))
     graphs = DecodeGraphs(metadata, lambda _, x: x, [torch.zeros(1)])
