@@ -55,6 +55,7 @@ class MetadataCore:
         self.assigned = Batch()
         self.transaction: StepTransaction | None = None
         self.step_batch = Batch()
+        self.last: Step | None = None
         self.had_given_tables = False
         self.handle = handle
         self.token_checksum = 0
@@ -174,7 +175,7 @@ class MetadataCore:
         self.resources = Resources(self.manager, device, Workspace(device, self._workspace_buffer))
         self.plans = PlanCache(device, keeps_all=self.shape is not None)
         self.bindings = self.plans.bindings
-        self.last: Step | None = None
+        self.last = None
 
     def _drop_bindings(self) -> None:
         """The bindings hold views of the pools, which would keep a cache's memory after its shutdown."""

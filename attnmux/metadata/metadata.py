@@ -225,8 +225,6 @@ class AttentionMetadata:
         explicit.prepare(graph.core, None)  # With no `seq_lens`, this loads padding.
         return graph
 
-    _token_checksum = property(None, lambda self, value: setattr(self.core, "token_checksum", value))
-
     def _cross_core(self) -> MetadataCore | None:
         """Metadata may name itself as `cross`, so that a model can always pass `metadata.cross` to such layers."""
         if self.cross is None or self.cross is self:

@@ -132,8 +132,8 @@ class Rows:
         self.single = self.q_lens is _ones(self.count) or not np.count_nonzero(self.q_lens - 1)
         self.q_starts = _numbers(self.count + 1) if self.single else indptr(self.q_lens)
         self.kv_starts = indptr(self.kv_lens) if self.cross else self.q_starts
-        self.num_tokens = int(self.q_starts[-1])
-        self.num_keys = int(self.kv_starts[-1]) if self.cross else self.num_tokens
+        self.num_tokens: int = int(self.q_starts[-1])
+        self.num_keys: int = int(self.kv_starts[-1]) if self.cross else self.num_tokens
 
     def _one_span_per_row(self) -> Spans:
         return Spans(_numbers(self.count), self.q_starts[:-1], self.q_lens, self.cached)

@@ -38,7 +38,8 @@ class Share(NamedTuple):
 
         def first_position(rank: int) -> Ints:
             first_block = blocks_each * rank + np.minimum(rank, blocks_left)
-            return np.minimum(first_block * star.block_size, context_lens)
+            position: Ints = np.minimum(first_block * star.block_size, context_lens)
+            return position
 
         start = first_position(mapping.cp_rank)
         end = first_position(mapping.cp_rank + 1)
@@ -52,7 +53,9 @@ class Share(NamedTuple):
 
     def count_before(self, positions: Ints) -> Ints:
         """How many of those come before these positions."""
-        return np.minimum(positions, self.anchor) + np.clip(positions - self.start, 0, self.end - self.start)
+        of_anchor: Ints = np.minimum(positions, self.anchor)
+        of_own: Ints = np.clip(positions - self.start, 0, self.end - self.start)
+        return of_anchor + of_own
 
     def position_after(self, counts: Ints) -> Ints:
         """The position of the token that the rank feeds after so many."""

@@ -264,6 +264,15 @@ def test_a_graph_refuses_a_star_row_that_prompt_lens_shows_to_be_a_context():
         pass
 
 
+def test_a_star_context_fed_token_by_token_is_not_mistaken_for_a_steady_decode():
+    metadata = make_metadata(make_cache(), mapping=attnmux.Mapping(cp_config={"block_size": 4, "cp_anchor_size": 1}))
+    layer = attnmux.StarAttention(0, 2, 8)
+    with pytest.raises(InvalidInputError, match="num_contexts"):
+        for _ in range(12):
+            with metadata.step([0], [1], prompt_lens=[12]):
+                layer(torch.zeros(1, 48), None, None, metadata)
+
+
 def test_mapping_and_star_partition():
     config = {"cp_type": "star_attention", "block_size": 4, "cp_anchor_size": 2}
     ranks = [attnmux.Mapping(world_size=6, rank=rank, tp_size=2, cp_size=3, cp_config=config) for rank in (1, 2, 5)]
