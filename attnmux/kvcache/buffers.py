@@ -45,7 +45,9 @@ def wrap_buffers(k_buffers: Sequence[torch.Tensor | None], v_buffers: Sequence[t
         layers.append(LayerPool(k, v, group=0))
     if not buffers:
         raise InvalidInputError("k_buffers has no layer with a cache")
-    _check_overlaps(buffers)
+    overlap = _find_overlap(buffers)
+    if overlap is not None:
+        raise InvalidInputError(overlap)
     return Storage(layers, [[buffer.tensor[None] for buffer in buffers]])
 
 
@@ -92,20 +94,22 @@ def _check_alike(k: torch.Tensor, v: torch.Tensor, layer_idx: int) -> None:
         )
 
 
-def _check_overlaps(buffers: list[_Buffer]) -> None:
-    """Writing one slot must change no other, and writing keys must change no values."""
+def _find_overlap(buffers: list[_Buffer]) -> str | None:
+    """Describes a place where writing one slot would change another, or writing keys would change values.
+
+    It doesn't raise, since a traceback that prints its local variables would read the arrays of addresses.
+    """
     addresses = [_addresses(buffer.tensor) for buffer in buffers]
     for buffer, own in zip(buffers, addresses, strict=True):
         if _overlaps_itself(own):
-            raise InvalidInputError(
-                f"{buffer.name} has strides {buffer.tensor.stride()}, with which its elements overlap one another"
-            )
+            return f"{buffer.name} has strides {buffer.tensor.stride()}, with which its elements overlap one another"
     for i, j in combinations(range(len(buffers)), 2):
         if not _is_one_tensor(buffers[i], buffers[j]) and _overlap(addresses[i], addresses[j]):
-            raise InvalidInputError(
+            return (
                 f"{buffers[i].name} and {buffers[j].name} overlap in memory; keys and values must lie apart, "
                 "and two layers may share a tensor only slot for slot"
             )
+    return None
 
 
 def _is_one_tensor(first: _Buffer, second: _Buffer) -> bool:

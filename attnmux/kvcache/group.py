@@ -50,7 +50,8 @@ class LayerGroup:
 
     def pages_at(self, records: Ints | int, indices: Ints) -> Ints:
         """The pages at these indices of one record's table, or of one table each."""
-        return self.tables.entries[self.tables.start[records] + indices]
+        pages: Ints = self.tables.entries[self.tables.start[records] + indices]
+        return pages
 
     def locate(self, record: int, slots: Ints) -> Ints:
         """Where these slots of a request are among the slots of the pool."""

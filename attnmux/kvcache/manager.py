@@ -345,9 +345,6 @@ class KVCacheManager:
         self._ledger.check_open()
         self._prefixes.withdraw()
 
-    def _notes(self, request_id: RequestId) -> dict[str, int]:
-        return self.core.notes(request_id)
-
     def _configure(
         self,
         config: KvCacheConfig,

@@ -97,7 +97,8 @@ def _names(ledger: Ledger, record: int, positions: Ints) -> Ints:
     if trail is None or not len(positions):
         return positions[:0]
     known = positions[positions < len(trail)]
-    return trail.ids(positions[0], len(trail))[known - positions[0]]
+    ids: Ints = trail.ids(positions[0], len(trail))[known - positions[0]]
+    return ids
 
 
 def _slots_without(ledger: Ledger, record: int, count: int) -> int:

@@ -115,6 +115,8 @@ class RequestTables:
     def check_explicit(self, cached: Ints, slots: Ints, write_rows: Ints | slice, write_slots: Ints) -> None:
         """Checks for an explicit `prepare()` what a transaction makes sure of by itself.
 
+        No commit will report the writes of such a step, so the tokens that it may overwrite lose their provenance.
+
         Args:
             cached: Each row's tokens before the step, padding rows included.
             slots: The slots that each row needs on this rank, padding rows included.
@@ -135,7 +137,6 @@ class RequestTables:
         writers = np.arange(len(self._records))[write_rows]
         self._check_writable(writers, write_slots)
         self._check_long_enough(slots)
-        # No commit will report these writes, so what they overwrite loses its provenance.
         overwrites = np.maximum(ledger.trusted[self._records], ledger.tree_end[self._records]) > cached
         for row in overwrites.nonzero()[0]:
             if row in writers:

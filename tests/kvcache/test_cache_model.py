@@ -128,6 +128,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.abandoned = deque(maxlen=3)  # histories that requests have left, which the index may still hold
         self.published = set()  # the keys of the tokens that a committed step has written since the last reset
         self.lines_to_interrupt = None
+        self.admit(np.random.default_rng(0), None, prefill=True)
 
     def ready(self):
         return [name for name, request in self.requests.items() if not request.swapped]
@@ -227,6 +228,11 @@ class CacheMachine(RuleBasedStateMachine):
         known = [*PROMPTS, *([*request.tokens, 0] for request in self.requests.values())]
         prompt = known[rng.integers(len(known))]
         prompt = prompt[: max(len(prompt) - rng.integers(8), 1)]
+        name = self.admit_prompt(prompt, namespace)
+        if prefill:
+            self.advance([name], [len(self.requests[name].ahead)], rng)
+
+    def admit_prompt(self, prompt, namespace):
         request = Request(namespace, ahead=prompt, named=len(prompt))
         promised = self.cache.match_prefix(prompt, namespace=namespace)
         name = self.add(request)
@@ -236,8 +242,7 @@ class CacheMachine(RuleBasedStateMachine):
         request.append(prompt[:cached], self.way_of_hit(name, namespace, prompt[:cached]))
         request.reused, request.hit_weights = cached, self.way.weights
         assert not cached or request.keys[-1] in self.published
-        if prefill:
-            self.advance([name], [len(prompt) - cached], rng)
+        return name
 
     def way_of_hit(self, name, namespace, tokens):
         """A rule under which all the layers, with today's weights, give the keys that a request was served."""
@@ -299,6 +304,36 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(rng=seeds, most=st.sampled_from([30, 100, 300]))
     def interrupt_the_next_call(self, rng, most):
         self.lines_to_interrupt = int(rng.integers(most))
+
+    @rule(rng=seeds)
+    def serve_prompts(self, rng):
+        """Two short-lived requests that start together, with a change before each of their chunks."""
+        names = [self.admit_prompt(PROMPTS[rng.integers(2)], None) for _ in range(2)]
+        for name in rng.permutation(names * 2).tolist():
+            event = rng.choice(["none", "rule", "skip", "weights", "interrupt"], p=[0.4, 0.25, 0.1, 0.1, 0.15])
+            if event == "rule":
+                self.change_rule(rng.integers(len(self.rules)))
+            elif event == "weights":
+                self.load_weights()
+            elif event == "interrupt":
+                self.interrupt_the_next_call(rng, 300)
+            way = self.way._replace(layers=(0,)) if event == "skip" else self.way
+            self.advance([name], [min(int(rng.integers(1, 13)), len(self.requests[name].ahead))], rng, way)
+        self.every_hit_is_right()
+        for name in names:
+            self.drop(name)
+
+    @rule(rng=seeds)
+    def serve_a_draft(self, rng):
+        """A short-lived request whose drafts are all named, so that a wrong page would be published."""
+        name = self.admit_prompt(PROMPTS[2][: rng.integers(6, 14)], f"one of many {self.count}")
+        count = len(self.requests[name].ahead)
+        if self.advance([name], [count], rng):
+            if rng.random() < 0.5:
+                self.interrupt_the_next_call(rng, 200)
+            self.accept(name, count, (rng.random(count) < 0.7).nonzero()[0].tolist())
+            self.every_hit_is_right()
+        self.drop(name)
 
     @has_room
     @rule(rng=seeds)
@@ -512,6 +547,20 @@ class CacheMachine(RuleBasedStateMachine):
             for name in list(self.requests):
                 self.drop(name)
             assert self.cache.stats().used_pages == 0
+
+
+@pytest.mark.parametrize("page", [2, 3])
+@pytest.mark.parametrize("windows", [(None, None), (6, None), (4, 3)])
+def test_a_busy_prefix_cache(windows, page):
+    """Hypothesis leaves out many rules in each run, so its requests seldom meet in the index. These always do."""
+    machine, rng = CacheMachine(), np.random.default_rng(page)
+    machine.build(reuse=True, windows=windows, sinks=0, max_rewind=16, page=page, tokens=96)
+    for _ in range(40):
+        machine.serve_prompts(rng)
+        machine.serve_a_draft(rng)
+        machine.contents_are_the_models()
+    assert machine.cache.stats().hit_rate > 0.1
+    machine.teardown()
 
 
 TestCache = CacheMachine.TestCase

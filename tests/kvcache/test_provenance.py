@@ -304,6 +304,14 @@ def test_a_request_may_change_its_rule_after_its_first_step_but_then_stops_publi
     model.assert_serves(PROMPT, 8)
 
 
+def test_a_page_that_two_rules_wrote_is_not_published():
+    model = Model()
+    model.cache.admit(0, PROMPT)
+    model.feed(0, PROMPT[:3], attention_window_size=2)
+    model.feed(0, PROMPT[3:])
+    model.assert_serves(PROMPT, 0)
+
+
 def test_a_layer_that_ran_under_two_rules_publishes_nothing():
     model = Model()
     model.cache.admit(0, PROMPT)

@@ -11,7 +11,7 @@ from torch import Tensor
 from attnmux.arrays import Ints, IntsLike, as_ints, indptr
 from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.probe import feature_shape
-from attnmux.kvcache.ledger import RequestId, as_request_id
+from attnmux.kvcache.ids import RequestId, as_request_id
 
 
 class TokenBatch(NamedTuple):

@@ -14,7 +14,7 @@ from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import chunked, read_features, read_ids, read_tokens
 from attnmux.integrations.transformers.runner import Runner
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ids import RequestId
 
 _LAYER_OPTIONS = ("quant_config", "batch_invariant", "inner_backend")
 

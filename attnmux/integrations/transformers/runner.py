@@ -30,7 +30,7 @@ from attnmux.integrations.transformers.layers import Stack
 from attnmux.integrations.transformers.passes import Pass, RowLength
 from attnmux.integrations.transformers.probe import Site
 from attnmux.integrations.transformers.weights import WatchedCache
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ids import RequestId
 
 logger = logging.getLogger(__name__)
 

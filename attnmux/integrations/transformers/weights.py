@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from attnmux import KVCacheManager
 from attnmux.arrays import IntsLike
-from attnmux.kvcache.ledger import RequestId
+from attnmux.kvcache.ids import RequestId
 from attnmux.private_torch import own_buffers, own_children, own_parameters, tensor_version
 
 
