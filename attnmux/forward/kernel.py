@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -25,9 +25,6 @@ class Inputs(NamedTuple):
         mask: The rows' custom masks, flattened and joined. See `Segments.mask_layout`.
         bias: ALiBi's `[heads]` slopes, or a `[heads, 2 * n + 1]` table for `key - query` from `-n` to `n`.
         q_pe: In MLA's generation phase, the positional end of each query head.
-        attention_sinks: One learned logit for each head, contiguous and of any floating dtype, which the kernel must
-            add to the softmax's denominator and to the LSE. Only a kernel that has opted in ever gets it.
-        tensors: The tensors of the backend's `tensor_names` that the call gave, by name, or None if it gave none.
     """
 
     k: torch.Tensor
@@ -39,8 +36,36 @@ class Inputs(NamedTuple):
     mask: torch.Tensor | None
     bias: torch.Tensor | None
     q_pe: torch.Tensor | None
+
+    @property
+    def attention_sinks(self) -> torch.Tensor | None:
+        """One learned logit for each head, which the kernel must add to the softmax's denominator and to the LSE.
+
+        It is contiguous and of any floating dtype. Only a kernel that has opted in ever gets it.
+        """
+        return None
+
+    @property
+    def tensors(self) -> Mapping[str, torch.Tensor] | None:
+        """The tensors of the backend's `tensor_names` that the call gave, by name, or None if it gave none."""
+        return None
+
+
+class InputsWithExtras(Inputs):
+    """`Inputs` with sinks or a backend's own tensors. These are not fields, because a kernel may unpack the nine."""
+
     attention_sinks: torch.Tensor | None = None
     tensors: Mapping[str, torch.Tensor] | None = None
+
+    @classmethod
+    def of(cls, inputs: Inputs, sinks: torch.Tensor | None, tensors: Mapping[str, torch.Tensor] | None) -> Self:
+        extended = cls._make(inputs)
+        extended.attention_sinks = sinks
+        extended.tensors = tensors
+        return extended
+
+    def _replace(self, **fields: Any) -> Self:
+        return self.of(super()._replace(**fields), self.attention_sinks, self.tensors)
 
 
 class Kernel(ABC):

@@ -10,7 +10,7 @@ from attnmux.forward.arguments import Arguments, custom_mask, position_bias
 from attnmux.forward.binding import Binding, LayerSetup, bind
 from attnmux.forward.choice import check_possible
 from attnmux.forward.epilogue import Epilogue
-from attnmux.forward.kernel import Inputs, Operands
+from attnmux.forward.kernel import Inputs, InputsWithExtras, Operands
 from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec, optional_size
 from attnmux.forward.store import Projections, store_keys, store_latents
 from attnmux.metadata.metadata import AttentionMetadata
@@ -154,7 +154,9 @@ class ForwardPath:
             v_pool = binding.v_pool
         q_pe = projections.q_pe
         tensors = arguments.backend_tensors
-        inputs = Inputs(k, v, k_pool, v_pool, layer.k_scale, layer.v_scale, mask, bias, q_pe, attention_sinks, tensors)
+        inputs = Inputs(k, v, k_pool, v_pool, layer.k_scale, layer.v_scale, mask, bias, q_pe)
+        if attention_sinks is not None or tensors is not None:
+            inputs = InputsWithExtras.of(inputs, attention_sinks, tensors)
         slots = projections.unwritten_slots
         plan.run(Operands(q, projections.sink_q, projections.sink_q_pe, inputs, out, lse, out_scale, slots))
         return out, lse
