@@ -1,5 +1,6 @@
 """The one way into the cache for the rest of attnmux: `manager.core`. It is not part of the public API."""
 
+import logging
 from collections.abc import Callable
 from types import MethodType
 from weakref import WeakKeyDictionary
@@ -17,6 +18,8 @@ from attnmux.kvcache.storage import Storage, token_stride
 from attnmux.kvcache.transaction import Transaction
 from attnmux.kvcache.views import LayerLayout, RequestTables
 from attnmux.parallel.mapping import Mapping
+
+logger = logging.getLogger(__name__)
 
 
 class CacheCore:
@@ -59,12 +62,13 @@ class CacheCore:
         if not self._ledger.records:
             self._caller_owns_pages = True
 
-    def check_owns_pages(self) -> None:
-        """Raises InvalidInputError if the caller hands out the pages, since this cache would hand them out again."""
+    def warn_of_two_allocators(self) -> None:
+        """Warns once if the manager allocates after the caller has. Those pages may well be out of use by then."""
         if self._caller_owns_pages:
-            raise InvalidInputError(
-                "this cache's pages are handed out by the caller's own block_ids_per_seq, so the manager cannot "
-                "allocate any: give every step its tables in kv_cache_params, or use another KVCacheManager"
+            self._caller_owns_pages = False
+            logger.warning(
+                "the KVCacheManager is allocating in a pool whose pages were handed out by the caller's own "
+                "block_ids_per_seq; it will overwrite any of those that are still in use"
             )
 
     def on_shutdown(self, method: Callable[[], None]) -> None:
@@ -121,7 +125,7 @@ class CacheCore:
             InvalidInputError: A request is swapped out, is in another step, or would grow past `max_seq_len`.
         """
         if requests.ids:
-            self.check_owns_pages()
+            self.warn_of_two_allocators()
         if np.count_nonzero(tokens > self._max_seq_len):
             raise InvalidInputError(
                 f"request {requests.ids[tokens.argmax()]!r} would have {tokens.max()} tokens, "

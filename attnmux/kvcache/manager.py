@@ -311,7 +311,6 @@ class KVCacheManager:
             How many leading tokens are cached: whole pages, and never the last token. Feed only the rest.
         """
         checked_id = self._ledger.check_new(request_id)
-        self.core.check_owns_pages()
         tokens = as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID)
         if not 0 < len(tokens) <= self.max_seq_len:
             raise InvalidInputError(f"token_ids has {len(tokens)} tokens, expected 1 to {self.max_seq_len}")

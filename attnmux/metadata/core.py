@@ -33,7 +33,7 @@ class MetadataCore:
         transaction: The `step()` that the metadata is inside, if any.
         step_batch: The fields of that step. Inside it, the metadata shows these instead of `assigned`.
         last: The step that was loaded last. It outlives its `with` block.
-        had_given_tables: Whether a step has used the caller's own block tables.
+        had_given_tables: Whether a step has used the caller's own block tables since the last `step()`.
         plans: The plan cache.
         bindings: `plans.bindings`, where each layer keeps what it has looked up for this metadata.
         handle: The tensor that names the metadata in compiled code. `handles.metadata_of` leads back.

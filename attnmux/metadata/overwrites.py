@@ -40,8 +40,15 @@ class Overwritten(NamedTuple):
             )
 
 
-def find_overwritten(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_pages: int) -> Overwritten | None:
-    """The cached tokens that the step writes over, or None. Row `r` has its pages from `entries[starts[r]]` on.
+class Writes(NamedTuple):
+    """What a step's cache write means for the step's own reads."""
+
+    are_private: bool  # No other entry names a page that is written, so a kernel may write while it attends.
+    overwritten: Overwritten | None = None
+
+
+def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_pages: int) -> Writes:
+    """Finds who else reads the pages that the step writes. Row `r` has its pages from `entries[starts[r]]` on.
 
     Raises:
         InvalidInputError: Two of the step's tokens go to one slot.
@@ -57,7 +64,7 @@ def find_overwritten(rows: Rows, starts: Ints, entries: Ints, page_size: int, nu
     is_written[written // page_size] = True
     names_written_page = is_written.take(entries, mode="wrap")  # The ids are in range, and this mode is the fastest.
     if np.count_nonzero(names_written_page) == np.count_nonzero(is_written):
-        return None  # Each written page has a single entry, which is its writer's.
+        return Writes(are_private=True)
 
     suspects = names_written_page.nonzero()[0]
     row = np.searchsorted(starts[: rows.num_real], suspects, side="right") - 1
@@ -77,14 +84,15 @@ def find_overwritten(rows: Rows, starts: Ints, entries: Ints, page_size: int, nu
     if rows.shard:
         lost &= page_start >= rows.shard.spent_pages(rows.num_contexts or 0, page_size)[row] * page_size
     if not lost.any():
-        return None
-    return Overwritten(
+        return Writes(are_private=False)
+    overwritten = Overwritten(
         row=row[lost],
         page=page[lost],
         first_token=page_start[lost] + written[first_write[lost]] % page_size,
         last_token=page_start[lost] + written[end_write[lost] - 1] % page_size,
         first_query=first_query[lost],
     )
+    return Writes(are_private=False, overwritten=overwritten)
 
 
 def _cached_slots(rows: Rows, new_keys: NewKeys) -> Ints:

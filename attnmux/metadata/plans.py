@@ -47,8 +47,8 @@ class Planned(ABC):
         """Plans the entry. If that fails, the entry is planned for no step."""
         self.step = None
         self._used_by = None
-        if step.overwritten is not None and self.params is not None:
-            step.overwritten.check_hidden(self.params)
+        if step.writes.overwritten is not None and self.params is not None:
+            step.writes.overwritten.check_hidden(self.params)
         self.update(step)
         self.step = step
         self.count += 1

@@ -11,12 +11,14 @@ from attnmux.device import upload
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.views import PageTable, RequestTables
 from attnmux.limits import MAX_POSITION
-from attnmux.metadata.overwrites import Overwritten
+from attnmux.metadata.overwrites import Writes
 from attnmux.metadata.resources import Resources
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.tables import GivenTables, Tables
 
 _SKIP = -1  # The slot of a key that this rank doesn't store.
+
+_MANAGED_WRITES = Writes(are_private=True)  # The manager copies a shared page before a row writes to it.
 
 
 class _DeviceLookup(NamedTuple):
@@ -45,7 +47,7 @@ class Step:
         kind: Whether it is cross attention, and whether it has a cache. A plan serves one kind.
         continues: The rows of the previous step, if this one only adds a token to each of the same requests.
         serial: The step's number on its metadata. A `prepare()` inside `step()` keeps the number.
-        overwritten: The cached tokens that the caller's block tables make the step write over, if any.
+        writes: Whether rows read slots that the step writes, which only the caller's block tables can bring about.
         note_write: `WriteLog.note_write`, which `forward` calls when it has issued a layer's cache write.
 
     Raises:
@@ -61,7 +63,7 @@ class Step:
         self.continues: Rows | None = None
         self.serial = resources.log.serial
         self.note_write = resources.log.note_write
-        self.overwritten: Overwritten | None = tables.overwritten if isinstance(tables, GivenTables) else None
+        self.writes = tables.writes if isinstance(tables, GivenTables) else _MANAGED_WRITES
         self.position_ids: Ints | torch.Tensor | None = None
         if position_ids is not None:
             self.position_ids = _read_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)

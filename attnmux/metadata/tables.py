@@ -11,7 +11,7 @@ from attnmux.device import upload
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.views import PageTable, RequestTables
-from attnmux.metadata.overwrites import Overwritten, find_overwritten
+from attnmux.metadata.overwrites import Writes, examine_writes
 from attnmux.metadata.rows import Rows
 
 _NAME = "block_ids_per_seq"
@@ -23,14 +23,13 @@ class GivenTables:
     A table on the host is checked. One on the device is trusted, because reading it back would stall.
 
     Attributes:
-        overwritten: The cached tokens whose slots the step writes to, if the host can see any.
+        writes: What the step's cache write means for its reads, as far as the host can see.
     """
 
     def __init__(self, manager: KVCacheManager, given: Any, rows: Rows) -> None:
         self._cache = manager.core
         self._device = manager.device
         self._on_device: torch.Tensor | None = None
-        self.overwritten: Overwritten | None = None
         _check_num_rows(given, rows)
         page_size = manager.tokens_per_block
         pages_needed = ceil_div(rows.slots[: rows.num_real], page_size)
@@ -41,6 +40,7 @@ class GivenTables:
             starts[: rows.num_real] = np.arange(rows.num_real) * copy.shape[1]
             self._on_device = copy.view(-1)
             self._table = PageTable(starts, host=None, may_share=False)
+            self.writes = Writes(are_private=not rows.cached.any())
             return
 
         if isinstance(given, Sequence):
@@ -50,7 +50,7 @@ class GivenTables:
         check_range(entries, f"a page id in {_NAME}", min(self._cache.pool_sizes) - 1)
         starts[: rows.num_real] = indptr(pages_needed)[:-1]
         self._table = PageTable(starts, host=entries, may_share=True)
-        self.overwritten = find_overwritten(rows, starts, entries, page_size, min(self._cache.pool_sizes))
+        self.writes = examine_writes(rows, starts, entries, page_size, min(self._cache.pool_sizes))
 
     def table(self, group: int) -> PageTable:
         """The table on the host."""

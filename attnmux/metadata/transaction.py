@@ -115,6 +115,7 @@ class StepTransaction:
             part.pages = manager.core.transaction(requests, rows.totals[: rows.num_real], rows.slots[: rows.num_real])
             part.pages.begin()
             tables = manager.core.tables(part.pages.requests, rows.count)
+            core.had_given_tables = False
 
         core.step_batch = Batch(
             batch.seq_lens,

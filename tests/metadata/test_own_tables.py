@@ -78,8 +78,8 @@ def test_decode_graphs_never_allocate_beside_the_callers_tables(how):
 
 
 @pytest.mark.parametrize("wrapped", [True, False])
-@pytest.mark.parametrize("how", ["step", "graphs", "extend", "admit"])
-def test_the_manager_never_allocates_in_a_pool_that_the_caller_hands_out(how, wrapped):
+@pytest.mark.parametrize("how", ["step", "graphs", "extend"])
+def test_the_manager_warns_when_it_allocates_in_a_pool_that_the_caller_handed_out(how, wrapped, caplog):
     engine = OwnPages()
     if not wrapped:
         engine.cache = make_cache(size=engine.size)
@@ -89,15 +89,30 @@ def test_the_manager_never_allocates_in_a_pool_that_the_caller_hands_out(how, wr
     engine.cache.free("warm-up")
     engine.run([0], [3], [[0]])
     other = make_metadata(engine.cache)
+
+    def step():
+        with other.step([1], [1]):
+            pass
+
     actions = {
-        "step": lambda: other.step([1], [1]).__enter__(),
+        "step": step,
         "graphs": lambda: engine.graphs(other).step([1], *engine.draw(1)),
         "extend": lambda: engine.cache.extend(1, 1),
-        "admit": lambda: engine.cache.admit(1, [5]),
     }
-    engine.refuses("handed out by the caller", actions[how])
-    assert 1 not in engine.cache
-    engine.run([0], [1], [[0]])
+    assert not caplog.text
+    actions[how]()
+    assert caplog.text.count("handed out by the caller") == 1 and 1 in engine.cache
+
+
+def test_a_warm_up_on_made_up_tables_may_be_followed_by_the_managers_steps():
+    bench = Bench("VANILLA")
+    bench.metadata.seq_lens, bench.metadata.kv_cache_params = [3], KVCacheParams(True, [0], [[0]])
+    bench.metadata.prepare()
+    bench.layer(*bench.draw(3), bench.metadata)
+    bench.metadata.kv_cache_params = None
+    bench.step([0], [5])
+    graphs, inputs = DecodeGraphs(bench.metadata, lambda m, *x: bench.layer(*x, m), bench.draw(1), [2]), bench.draw(1)
+    assert_close(graphs.step([0], *inputs), bench.expect([0], [1], *inputs))
 
 
 def test_tables_that_come_from_the_manager_leave_it_in_charge():
@@ -118,7 +133,7 @@ def test_a_ranks_own_tables_are_checked_in_its_slots(in_context):
     for table in (0, 1, 2, 3), (0, 1, 2, 0), (0, 1, 2, 1), (0, 1, 0, 3):
         metadata.seq_lens, metadata.kv_cache_params = [tokens], KVCacheParams(True, [cached], [table])
         metadata.prepare()
-        lost[table] = metadata.core.latest_step().overwritten is not None
+        lost[table] = metadata.core.latest_step().writes.overwritten is not None
     # A query no longer reads the anchor's copy, so its page may be used again.
     assert [table for table in lost if lost[table]] == [(0, 1, 0, 3) if in_context else (0, 1, 2, 1)]
 
