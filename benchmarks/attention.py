@@ -1,4 +1,8 @@
-"""Times attnmux beside FlashInfer wired by hand, checks every output, and writes JSON."""
+"""Times attnmux beside FlashAttention-3 and FlashInfer wired by hand, checks every output, and writes JSON.
+
+FA3 is loaded from an installed vLLM, or from the binary that ATTNMUX_FA3_LIBRARY names.
+Without it, its column is left out.
+"""
 
 import argparse
 import sys
@@ -11,9 +15,10 @@ from typing import Any
 import torch
 
 import attnmux
-from benchmarks.case import Case
+from benchmarks.case import WITHOUT_SINKS, Case
+from benchmarks.fa3 import fa3_runs, with_best_fa3
 from benchmarks.timing import gpu_times, save
-from benchmarks.workloads import WORKLOADS, Workload, even, random_workload
+from benchmarks.workloads import OTHER_LAYERS, WORKLOADS, Workload, even, random_workload
 
 BACKENDS = ["FLASHINFER", "TRITON", "AUTO"]
 Rows = Iterator[tuple[str, dict[str, float]]]  # the first time in a row is the baseline
@@ -23,11 +28,11 @@ def against_stock(workload: Workload, backends: list[str] = BACKENDS, device_tab
     from benchmarks.stock import stock
 
     case = Case(workload)
-    runs = {"stock": stock(case)}
+    runs = {"stock": stock(case), **fa3_runs(case)}
     for backend in backends:
         case.describe(metadata := case.metadata(), device_table)
         runs[backend] = case.ours(backend, metadata)
-    return case.time(runs)
+    return with_best_fa3(case.time(runs))
 
 
 def workloads() -> Rows:
@@ -36,14 +41,19 @@ def workloads() -> Rows:
 
 
 def random_batches() -> Rows:
-    from benchmarks.stock import single_kernels
-
     for workload in map(random_workload, range(40)):
         case = Case(workload)
-        singles = single_kernels(case)
-        times = case.time(singles | {backend: case.ours(backend) for backend in ("FLASHINFER", "AUTO")}, rounds=10)
-        best = min(singles, key=times.__getitem__)
-        yield f"{workload.name} ({best})", {"best single": times[best], **{b: times[b] for b in ("FLASHINFER", "AUTO")}}
+        runs = fa3_runs(case) | {backend: case.ours(backend) for backend in ("FLASHINFER", "AUTO")}
+        yield workload.name, with_best_fa3(case.time(runs, rounds=10))
+
+
+def other_layers() -> Rows:
+    for workload in OTHER_LAYERS:
+        case = Case(workload)
+        runs = fa3_runs(case) | {backend: case.ours(backend) for backend in ("TRITON", "AUTO")}
+        if workload.sinks:
+            runs[f"AUTO {WITHOUT_SINKS}"] = case.ours("AUTO", sinks=False)
+        yield workload.name, with_best_fa3(case.time(runs))
 
 
 def layouts() -> Rows:
@@ -59,7 +69,7 @@ def graph_metadata() -> Rows:
 
     for name in ("decode-1x1k", "decode-16x2k", "decode-256x1k", "decode-skewed", "verify"):
         case = Case(WORKLOADS[name])
-        runs, count, new = {"stock": stock(case)}, len(case.new), int(case.new[0])
+        runs, count, new = {"stock": stock(case), **fa3_runs(case)}, len(case.new), int(case.new[0])
         graphs = [case.metadata().create_cuda_graph_metadata(count, new - 1) for _ in BACKENDS]
         for backend, metadata in zip(BACKENDS, graphs, strict=True):
             # These tokens are the last of each row's table, so the capture spoils no history.
@@ -67,7 +77,8 @@ def graph_metadata() -> Rows:
             metadata.kv_cache_params = attnmux.KVCacheParams(True, [case.workload.page_size - new] * count, last)
             metadata.prepare()
             runs[backend] = case.ours(backend, metadata)
-        yield name, case.time(runs, after_capture=lambda case=case, graphs=graphs: [case.describe(m) for m in graphs])
+        times = case.time(runs, after_capture=lambda case=case, graphs=graphs: [case.describe(m) for m in graphs])
+        yield name, with_best_fa3(times)
 
 
 def features() -> Rows:
@@ -111,11 +122,19 @@ def ceilings() -> dict[str, float]:
 SUITES: dict[str, Callable[[], Rows]] = {
     "workloads": workloads,
     "random": random_batches,
+    "layers": other_layers,
     "layouts": layouts,
     "graphs": graph_metadata,
     "features": features,
     "host": host,
 }
+
+
+def print_means(rows: list[dict[str, float]]) -> None:
+    for peer in (name for name in rows[0] if name not in BACKENDS):
+        for backend in (name for name in rows[0] if name in BACKENDS):
+            ratios = [times[peer] / times[backend] for times in rows]
+            print(f"  {backend} over {peer}: geometric mean {geometric_mean(ratios):.3f}x, least {min(ratios):.3f}x")
 
 
 def main() -> None:
@@ -137,10 +156,7 @@ def main() -> None:
                 others = [f"{key} {time:.1f} ({baseline / time:.2f}x)" for key, time in times.items() if key != first]
                 print(f"  {name:30} {first} {baseline:.1f}  {'  '.join(others)}", flush=True)
         if suite in ("workloads", "random"):
-            first, *backends = next(iter(rows.values()))
-            for backend in backends:
-                ratios = [times[first] / times[backend] for times in rows.values()]
-                print(f"  {backend}: geometric mean {geometric_mean(ratios):.3f}x, least {min(ratios):.3f}x")
+            print_means(list(rows.values()))
         save(args.json, results)
         torch.cuda.empty_cache()
 

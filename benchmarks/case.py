@@ -12,6 +12,8 @@ from benchmarks.timing import capture, gpu_times
 from benchmarks.workloads import Workload
 
 _DISTINCT_BYTES = 2**28  # read in one replay: five times the L2 cache
+_FP8_PRODUCT_ERROR = 0.1  # FA3 rounds queries and weights to FP8. This only shows that it was called correctly.
+WITHOUT_SINKS = "without sinks"  # ends the name of a run that leaves them out
 Run = Callable[[], list[torch.Tensor]]  # all layers; gives their outputs
 
 
@@ -30,18 +32,28 @@ class Case:
         shape = (len(ids), w.page_size, w.kv_heads, w.head_dim)
         self.k_pools, self.v_pools = ([self.stored(_normal(*shape)) for _ in range(self.num_layers)] for _ in "kv")
         self.q, self.k, self.v = (_normal(self.new.sum(), n, w.head_dim) for n in (w.heads, w.kv_heads, w.kv_heads))
+        self.sinks = _normal(w.heads) if w.sinks else None
         self.cache = attnmux.KVCacheManager.from_buffers(self.k_pools, self.v_pools)
-        self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._expected: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}  # by whether sinks apply
 
     def stored(self, x: torch.Tensor) -> torch.Tensor:
         dtype = self.workload.kv_dtype
         return ((x.float() / self.scale).round().clamp(-128, 127) if dtype == torch.int8 else x).to(dtype)
 
+    def device_table(self) -> torch.Tensor:
+        width = max(map(len, self.tables))
+        return torch.from_numpy(np.stack([np.pad(t, (0, width - len(t))) for t in self.tables])).int().cuda()
+
+    def slots(self) -> np.ndarray:
+        """Where each new token is stored."""
+        size, slots = self.workload.page_size, []
+        for table, (new, total) in zip(self.tables, self.workload.rows, strict=True):
+            page, offset = np.divmod(np.arange(total - new, total), size)
+            slots.append(table[page] * size + offset)
+        return np.concatenate(slots)
+
     def describe(self, metadata: attnmux.AttentionMetadata, device_table: bool = False) -> None:
-        tables: Any = self.tables
-        if device_table:
-            width = max(map(len, tables))
-            tables = torch.from_numpy(np.stack([np.pad(t, (0, width - len(t))) for t in tables])).int().cuda()
+        tables = self.device_table() if device_table else self.tables
         metadata.seq_lens = self.new
         metadata.kv_cache_params = attnmux.KVCacheParams(True, self.totals - self.new, tables)
         metadata.prepare()
@@ -51,7 +63,10 @@ class Case:
             max_num_requests=len(self.new), max_num_tokens=len(self.q), kv_cache_manager=self.cache
         )
 
-    def ours(self, backend: str, metadata: attnmux.AttentionMetadata | None = None, **options: Any) -> Run:
+    def ours(
+        self, backend: str, metadata: attnmux.AttentionMetadata | None = None, sinks: bool = True, **options: Any
+    ) -> Run:
+        """Runs all layers. `sinks=False` leaves out a workload's sinks, and `options` go to the layers."""
         w = self.workload
         if metadata is None:
             self.describe(metadata := self.metadata())
@@ -62,9 +77,8 @@ class Case:
             attnmux.create_attention(backend, i, w.heads, w.head_dim, w.kv_heads, **options)
             for i in range(self.num_layers)
         ]
-        return lambda: [
-            layer.forward(self.q, self.k, self.v, metadata, attention_window_size=w.window) for layer in layers
-        ]
+        keywords = {"attention_window_size": w.window, "attention_sinks": self.sinks if sinks else None}
+        return lambda: [layer.forward(self.q, self.k, self.v, metadata, **keywords) for layer in layers]
 
     def time(
         self, runs: dict[str, Run], rounds: int = 30, after_capture: Callable[[], object] = list
@@ -81,13 +95,17 @@ class Case:
         return {name: time / self.num_layers for name, time in times.items()}
 
     def check(self, name: str, output: torch.Tensor) -> None:
-        if self._expected is None:
-            self._expected = self._sample()
-        tokens, expected = self._expected
-        if not (error := relative_error(output[tokens], expected)) < TOLERANCES[output.dtype]:
+        sinks = not name.endswith(WITHOUT_SINKS)
+        if sinks not in self._expected:
+            self._expected[sinks] = self._sample(self.sinks if sinks else None)
+        tokens, expected = self._expected[sinks]
+        tolerance = TOLERANCES[output.dtype]
+        if name.startswith("FA3") and self.workload.kv_dtype == torch.float8_e4m3fn:
+            tolerance = _FP8_PRODUCT_ERROR
+        if not (error := relative_error(output[tokens], expected)) < tolerance:
             raise AssertionError(f"{name} is wrong on {self.workload.name}: relative error {error:.3g}")
 
-    def _sample(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _sample(self, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         """The oracle's result, in the first layer, for up to 8 queries of each of up to 6 rows."""
         starts, tokens, results = np.concatenate([[0], self.new.cumsum()]), [], []
         for row in sorted({*np.linspace(0, len(self.new) - 1, 5).astype(int), int(self.totals.argmax())}):
@@ -103,7 +121,7 @@ class Case:
             )
             picks = torch.from_numpy(np.unique(np.linspace(0, self.new[row] - 1, 8).astype(int))).cuda()
             tokens.append(picks + starts[row])
-            options = {"positions": picks + cached, "window": self.workload.window}
+            options = {"positions": picks + cached, "window": self.workload.window, "sinks": sinks}
             results.append(reference_attention(self.q[tokens[-1]], k * self.scale, v * self.scale, **options)[0])
         return torch.cat(tokens), torch.cat(results)
 

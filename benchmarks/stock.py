@@ -10,12 +10,10 @@ import torch
 
 from benchmarks.case import Case, Run
 
-CUDA_CORE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
-
 
 @cache
-def workspace(size: int = 2**29) -> torch.Tensor:
-    return torch.zeros(size, dtype=torch.uint8, device="cuda")
+def workspace() -> torch.Tensor:
+    return torch.zeros(2**29, dtype=torch.uint8, device="cuda")
 
 
 def ints(values: Any) -> torch.Tensor:
@@ -46,16 +44,10 @@ def planner(case: Case, kernel: str, rows: slice) -> tuple[Any, Callable[[], Non
     """A wrapper for these rows, and the call that plans it."""
     w, pages = case.workload, pages_of(case, rows)
     shape, types = (w.heads, w.kv_heads, w.head_dim), {"q_data_type": torch.bfloat16, "kv_data_type": w.kv_dtype}
-    if kernel.endswith("decode"):
-        tensor_cores = kernel == "tensor-core decode"
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), "NHD", use_tensor_cores=tensor_cores)
+    if kernel == "tensor-core decode":
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), "NHD", use_tensor_cores=True)
         return wrapper, lambda: wrapper.plan(*pages, *shape, w.page_size, **types)
     queries = offsets(case.new[rows])
-    if kernel == "BatchAttention":
-        wrapper = flashinfer.BatchAttention("NHD")
-        wrapper.float_workspace_buffer = workspace(2**31)  # its own 384 MiB is too little for 32 KV heads
-        lengths = (x.cuda() for x in (queries, *pages[:2], ints(case.totals[rows])))
-        return wrapper, lambda: wrapper.plan(*lengths, *shape, w.head_dim, w.page_size, causal=True, **types)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), "NHD", backend=kernel)
     return wrapper, lambda: wrapper.plan(queries, *pages, *shape, w.page_size, causal=True, **types)
 
@@ -84,11 +76,3 @@ def stock(case: Case) -> Run:
     """As engines call it: paged prefill with `backend="auto"` for rows of several tokens, and tensor-core decode."""
     split = int((case.new > 1).sum())
     return wired(case, [("auto", slice(0, split)), ("tensor-core decode", slice(split, len(case.new)))])
-
-
-def single_kernels(case: Case) -> dict[str, Run]:
-    """Each of FlashInfer's kernels that can run the whole batch by itself."""
-    w, kernels = case.workload, ["fa2", "fa3", "BatchAttention"]
-    if w.is_decode and w.heads // w.kv_heads in CUDA_CORE_GROUPS:
-        kernels.append("CUDA-core decode")
-    return {kernel: wired(case, [(kernel, slice(0, len(case.new)))]) for kernel in kernels}

@@ -19,10 +19,7 @@ class Workload:
     head_dim: int = 128
     page_size: int = 16
     window: int | None = None
-
-    @property
-    def is_decode(self) -> bool:
-        return all(new == 1 for new, _ in self.rows)
+    sinks: bool = False
 
     @property
     def bytes_read(self) -> int:
@@ -61,6 +58,20 @@ WORKLOADS = {
         Workload("mixed", even(1, 2048, 2048) + even(63, 1, 4096)),
     )
 }
+
+
+_OTHER_LAYERS = {
+    "64/8 x 64": {"heads": 64, "head_dim": 64},
+    "64/8 x 64, sinks": {"heads": 64, "head_dim": 64, "sinks": True},
+    "64/8 x 64, sinks, window 128": {"heads": 64, "head_dim": 64, "sinks": True, "window": 128},
+    "16/2 x 256": {"heads": 16, "kv_heads": 2, "head_dim": 256},
+    "8/1 x 128": {"heads": 8, "kv_heads": 1},
+}
+OTHER_LAYERS = [
+    Workload(f"{name}, {phase}", rows, **shape)
+    for name, shape in _OTHER_LAYERS.items()
+    for phase, rows in (("decode", even(32, 1, 4096)), ("prefill", even(1, 4096, 4096)))
+]
 
 
 def random_workload(seed: int) -> Workload:
