@@ -38,7 +38,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(GPU),0)
-	$(PIP) --editable ".[test,dev]"
+	$(PIP) --editable ".[test,dev,hopper]"
 ifeq ($(shell uname),Linux)
 # Enough to interpret the Triton kernels and to import FlashInfer, without their gigabytes of CUDA packages.
 	$(PIP) apache-tvm-ffi filelock jinja2 nvidia-ml-py packaging requests tqdm

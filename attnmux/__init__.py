@@ -2,6 +2,7 @@
 
 from attnmux.backends.auto import AutoAttention
 from attnmux.backends.flashinfer import FlashInferAttention
+from attnmux.backends.hopper import HopperAttention
 from attnmux.backends.registry import available_backends, create_attention, get_attention_backend, register_backend
 from attnmux.backends.star import StarAttention
 from attnmux.backends.triton import TritonAttention
@@ -54,6 +55,7 @@ __all__ = [
     "CustomAttentionMask",
     "DecodeGraphs",
     "FlashInferAttention",
+    "HopperAttention",
     "InvalidInputError",
     "KVCacheManager",
     "KVCacheParams",

@@ -10,7 +10,9 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+    for item in items:
+        if item.get_closest_marker("gpu") and capability is None:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        elif item.get_closest_marker("hopper") and capability != (9, 0):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU of compute capability 9.0"))

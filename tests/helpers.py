@@ -6,7 +6,8 @@ import torch
 import attnmux
 from attnmux.testing import TOLERANCES, reference_attention, relative_error
 
-GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("FLASHINFER", "TRITON", "AUTO")]
+HOPPER = pytest.param("HOPPER", marks=[pytest.mark.gpu, pytest.mark.hopper])
+GPU_BACKENDS = [HOPPER, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("FLASHINFER", "TRITON", "AUTO"))]
 BACKENDS = ["VANILLA", *GPU_BACKENDS]
 
 

@@ -8,11 +8,19 @@ from unittest.mock import patch
 
 import torch
 
-from attnmux import AutoAttention, FlashInferAttention, PlanParams, StarAttention, TritonAttention, VanillaAttention
+from attnmux import (
+    AutoAttention,
+    FlashInferAttention,
+    HopperAttention,
+    PlanParams,
+    StarAttention,
+    TritonAttention,
+    VanillaAttention,
+)
 from attnmux.parallel.mapping import StarConfig
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
-BACKENDS = [FlashInferAttention, TritonAttention, VanillaAttention, AutoAttention]
+BACKENDS = [HopperAttention, FlashInferAttention, TritonAttention, VanillaAttention, AutoAttention]
 PLAIN = PlanParams(backend=AutoAttention, num_heads=32, num_kv_heads=8, head_dim=128, v_head_dim=128, scale=1.0)
 
 FP8, STAR = {"kv_dtype": torch.float8_e4m3fn}, {"star": StarConfig(block_size=4096)}
@@ -73,7 +81,7 @@ These are the backends' own answers, `Backend.unsupported(PlanParams(...))`, as 
 layer: causal, bfloat16, 32 query heads and 8 KV heads of 128, over a paged cache. A number points to the
 [reason](#reasons) that the `UnsupportedError` gives. `attnmux info` shows which backends run on your machine.
 
-AUTO runs a layer if any other column does. STAR runs what its `inner_backend` runs, which is AUTO by default.
+AUTO gives a layer to the first column that runs it. STAR runs what its `inner_backend` runs, which is AUTO by default.
 
 Every backend gets these from the shared forward path: each kind of RoPE, `position_ids`, fused QKV, `qkv_bias`,
 `attention_sinks`, `out_scale`, `output` and `return_lse`.
@@ -86,7 +94,11 @@ with a mask other than the causal one.
 def as_on_an_h100():
     stack = ExitStack()
     stack.enter_context(patch.dict(os.environ, TRITON_INTERPRET="0"))
-    for name, backend in {"flashinfer": FlashInferAttention, "triton": TritonAttention}.items():
+    for name, backend in {
+        "hopper": HopperAttention,
+        "flashinfer": FlashInferAttention,
+        "triton": TritonAttention,
+    }.items():
         stack.enter_context(patch(f"attnmux.backends.{name}.gpu_capability", return_value=(9, 0)))
         stack.enter_context(patch.object(backend, "missing", side_effect=list))
     return stack
@@ -104,7 +116,11 @@ def render():
 
     with as_on_an_h100():
         for title, rows in SECTIONS.items():
-            lines += [f"## {title}\n", f"| | {' | '.join(each.name for each in BACKENDS)} |", "|---" * 5 + "|"]
+            lines += [
+                f"## {title}\n",
+                f"| | {' | '.join(each.name for each in BACKENDS)} |",
+                "|---" * (len(BACKENDS) + 1) + "|",
+            ]
             for label, changes in rows.items():
                 params = replace(PLAIN, **changes)
                 assert StarAttention.unsupported(params) == AutoAttention.unsupported(params)

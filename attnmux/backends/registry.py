@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _GROUP = "attnmux.backends"
 _BUILT_IN = {
     "AUTO": "auto:AutoAttention",
+    "HOPPER": "hopper:HopperAttention",
     "FLASHINFER": "flashinfer:FlashInferAttention",
     "TRITON": "triton:TritonAttention",
     "VANILLA": "vanilla:VanillaAttention",

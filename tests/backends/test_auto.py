@@ -13,6 +13,7 @@ from attnmux import AutoAttention, FlashInferAttention, TritonAttention, Vanilla
 from attnmux.backends import auto, flashinfer, triton
 from attnmux.ops.dispatch import private_name_problems
 from tests.pages import ROOT
+from tests.support_table import as_on_an_h100
 
 PLAIN = attnmux.PlanParams(backend=AutoAttention, num_heads=32, num_kv_heads=8, head_dim=128, v_head_dim=128, scale=1.0)
 HEADS_OF_96 = replace(PLAIN, head_dim=96, v_head_dim=96)
@@ -39,6 +40,16 @@ def test_each_layer_gets_the_first_backend_that_can_run_it(a100):
     assert AutoAttention.delegate(replace(PLAIN, head_dim=512, v_head_dim=512)) is VanillaAttention
     on_cpu = replace(PLAIN, device_type="cpu", dtype=torch.float32, kv_dtype=torch.float32)
     assert AutoAttention.delegate(on_cpu) is VanillaAttention
+
+
+def test_hopper_comes_first_where_it_can_run():
+    generation = replace(PLAIN, latent="generation", num_kv_heads=1, head_dim=576, v_head_dim=512)
+    with as_on_an_h100():
+        assert AutoAttention.delegate(PLAIN) is attnmux.HopperAttention
+        assert AutoAttention.delegate(replace(PLAIN, graph=True, batch_invariant=True)) is attnmux.HopperAttention
+        assert AutoAttention.delegate(replace(PLAIN, bias="alibi")) is FlashInferAttention
+        assert AutoAttention.delegate(generation) is FlashInferAttention
+        assert AutoAttention.delegate(HEADS_OF_96) is TritonAttention
 
 
 def test_a_refusal_has_each_backends_reasons_in_order(a100):

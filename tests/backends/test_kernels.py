@@ -7,7 +7,7 @@ import torch
 import attnmux
 from attnmux.ops.merge import MergeSpec
 from attnmux.testing import reference_attention
-from tests.helpers import BACKENDS, GPU_BACKENDS, Bench, assert_close, make_cache, make_metadata
+from tests.helpers import BACKENDS, GPU_BACKENDS, HOPPER, Bench, assert_close, make_cache, make_metadata
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["cached", "cacheless"])
@@ -65,7 +65,7 @@ def test_an_engines_strided_pools_are_read_from_mid_page(backend, layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["FLASHINFER", "TRITON"])
+@pytest.mark.parametrize("backend", [HOPPER, "FLASHINFER", "TRITON"])
 def test_the_far_end_of_a_pool_of_more_than_2_to_the_31_elements(backend):
     pages = 2**31 // (16 * 8 * 128) + 1024
     bench = Bench(backend, pages * 16, heads=32, kv_heads=8)

@@ -180,7 +180,7 @@ def test_every_route_gives_the_oracles_result_in_torch(backend, whimsical_costs)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("first", range(0, 160, 20))
-@pytest.mark.parametrize("backend", ["FLASHINFER", "AUTO"])
+@pytest.mark.parametrize("backend", ["FLASHINFER", "TRITON"])
 def test_every_route_gives_the_oracles_result_on_the_gpu(backend, first, whimsical_costs):
     assert conforming(backend, range(first, first + 20), "cuda", whimsical_costs) > 5
 

@@ -17,11 +17,13 @@ from attnmux.testing import (
     scenarios,
 )
 from attnmux.testing.variants import needs_rare_kernel
+from tests.helpers import HOPPER
 
 SMALL, FULL, TINY = (scenarios(size) for size in ("small", "full", "tiny"))
 GPU_BACKENDS = ["FLASHINFER", "STAR", "TRITON", "AUTO"]
 EVERYWHERE = [(name, "cpu") for name in ("VANILLA", "STAR", "AUTO")]
 EVERYWHERE += [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in GPU_BACKENDS]
+EVERYWHERE += [pytest.param("HOPPER", "cuda", marks=HOPPER.marks)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -41,6 +43,14 @@ def refuses(backend, layer, scenario, device):
             or position == "relative"
             or layer.batch_invariant
             or (position == "alibi" and (layer.soft_cap or two_sided))
+        )
+    if backend == "HOPPER":
+        return (
+            scenario.dtype == torch.float32
+            or layer.head_dim not in (64, 128, 256)
+            or layer.cache_dtype(scenario.dtype) == torch.int8
+            or position in ("alibi", "relative")
+            or layer.mla  # Each scenario of MLA has the generation phase.
         )
     if backend == "TRITON":
         return layer.mla or layer.head_dim > 256
@@ -78,7 +88,7 @@ def test_star_over_triton(scenario):
 
 # The backend varies fastest, so that one worker tends to get all the users of a compiled kernel.
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("backend", [HOPPER, *GPU_BACKENDS])
 @each(FULL)
 def test_on_the_gpu(backend, scenario):
     conforms(backend, scenario, "cuda")

@@ -138,12 +138,13 @@ def disagreeing(rank, size):
 
 
 def sharing_a_gpu(rank, size):
-    for inner in ("FLASHINFER", "TRITON"):
+    for inner in ("AUTO", "FLASHINFER", "TRITON"):
         Rank(mapping_of(rank, size), "cuda", inner=inner).converse()
 
 
 def alone_on_nccl(rank, size):
-    Rank(mapping_of(0, 1, group=dist.group.WORLD), "cuda", inner="FLASHINFER").converse()
+    for inner in ("AUTO", "FLASHINFER"):
+        Rank(mapping_of(0, 1, group=dist.group.WORLD), "cuda", inner=inner).converse()
     sys.stdout.flush()
     os._exit(0)  # NCCL's shutdown waits for the graphs that captured it
 

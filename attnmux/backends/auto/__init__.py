@@ -4,6 +4,7 @@ import logging
 from functools import cache
 
 from attnmux.backends.flashinfer import FlashInferAttention
+from attnmux.backends.hopper import HopperAttention
 from attnmux.backends.triton import TritonAttention
 from attnmux.backends.vanilla import VanillaAttention
 from attnmux.forward.backend import AttentionBackend
@@ -12,12 +13,17 @@ from attnmux.metadata.params import PlanParams
 logger = logging.getLogger(__name__)
 
 # The fastest comes first.
-_GPU_ORDER: tuple[type[AttentionBackend], ...] = (FlashInferAttention, TritonAttention, VanillaAttention)
+_GPU_ORDER: tuple[type[AttentionBackend], ...] = (
+    HopperAttention,
+    FlashInferAttention,
+    TritonAttention,
+    VanillaAttention,
+)
 _CPU_ORDER: tuple[type[AttentionBackend], ...] = (VanillaAttention,)
 
 
 class AutoAttention(AttentionBackend):
-    """Runs a layer on the first of FLASHINFER, TRITON and VANILLA that is available and can run it.
+    """Runs a layer on the first of HOPPER, FLASHINFER, TRITON and VANILLA that is available and can run it.
 
     On a CPU that is always VANILLA. `metadata.explain()` shows the choice, and the `attnmux` logger says at level INFO
     why a faster backend was not available. The arguments are those of `AttentionBackend`.

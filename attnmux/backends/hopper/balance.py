@@ -1,0 +1,227 @@
+"""Dividing tiles among the card's processors, so that they finish together. It is one pass, with no search.
+
+A *lane* is the few processors that run the same item, each for another slice of heads. A *piece* is a tile with a range
+of its blocks of keys. A *chain* is the pieces that one lane runs in a row. Chains stand in a queue, from which a lane
+takes the next one whenever it is free. Costs are counted in the time that a wide tile takes for one block.
+"""
+
+import heapq
+import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnmux.arrays import Bools, Ints, ceil_div, indptr, ranges
+from attnmux.backends.hopper.variant import WARPGROUP_PAIRS
+
+Floats: TypeAlias = NDArray[np.float64]
+
+NARROW_BLOCK_COST = 0.8  # One warpgroup multiplies half as much, but nothing hides its softmax.
+ITEM_COST = 1.0  # Loading the queries and writing the results, beyond the blocks. A narrow tile's is 0.7 of this too.
+SPLIT_COST = 4  # Another item, and the merge.
+_MERGE_COST = 1 / 48  # for each part of each pair
+_CHAIN_PER_PAIR = 1
+_MEMORY_MARGIN = 1.1
+_FEWEST_BLOCKS = 3  # in a piece of a wide tile
+_FEWEST_INVARIANT_BLOCKS = 4
+_SMALL_SHARE = 1 / 8  # The queue evens out pieces that are below this part of a lane's work.
+_TOLERANCE = 1.03  # The card is limited by power, so a few idle processors let the others run faster.
+_SORTED_ROUNDS = 4
+_SNAP_SHARE = 1 / 16
+_SNAP_COST = 1.2
+_LATE_ROUNDS = 2
+
+
+class Pieces(NamedTuple):
+    """Pieces in the queue's order. A piece with the same `chain` as the one before it follows that one."""
+
+    tile: Ints
+    first_block: Ints
+    num_blocks: Ints
+    chain: Ints
+
+
+class Work(NamedTuple):
+    """What the balance needs to know of each tile."""
+
+    blocks: Ints
+    pairs: Ints  # of a query and a head
+    keys: (
+        Ints  # Tiles with the same number here read the same keys, and share them in the L2 cache if they run together.
+    )
+
+
+def balance(work: Work, lanes: int, memory_cost: float) -> Pieces:
+    """Divides the tiles so that those bound by memory overlap those bound by arithmetic.
+
+    A tile *streams* if no other reads its keys, for then memory sets its pace. Just enough streams to keep the memory
+    busy run beside the other tiles. The rest come last and on all lanes, where they even out what went before.
+
+    Args:
+        work: The tiles.
+        lanes: How many lanes the card has.
+        memory_cost: What it costs to read a block from memory while every lane does so.
+    """
+    costs = (work.blocks + ITEM_COST) * np.where(work.pairs > WARPGROUP_PAIRS, 1, NARROW_BLOCK_COST)
+    readers = np.bincount(work.keys)[work.keys]
+    streaming = (readers == 1).nonzero()[0]
+    multiplying = (readers > 1).nonzero()[0]
+    if not len(streaming):
+        return _pack(multiplying, work, lanes, costs.sum() / lanes)
+    line = _Line(streaming, work, costs)
+    if not len(multiplying):
+        return line.cut(line.even_marks(0, line.cost, lanes))
+
+    compute_cost = costs[multiplying].sum()
+    memory_time = memory_cost * work.blocks / readers
+    idle_memory = compute_cost * _MEMORY_MARGIN - memory_time[multiplying].sum()
+    idle_processors = memory_time[streaming].sum() - line.cost * _MEMORY_MARGIN
+    beside_cost = line.cost
+    if idle_processors > max(idle_memory, 0):
+        beside_cost = line.cost * max(idle_memory, 0) / idle_processors
+    if line.cost - beside_cost < lanes * line.worthwhile_chain:
+        beside_cost = line.cost
+    share = (compute_cost + beside_cost) / lanes
+    stream_lanes = min(round(beside_cost / share), lanes - 1)
+    packed = _pack(multiplying, work, lanes - stream_lanes, share)
+
+    stream_lanes = max(stream_lanes, lanes - int(packed.chain[-1]) - 1)  # Streams can fill any lanes that are left.
+    if beside_cost < line.cost or not stream_lanes:
+        beside_cost = min(share * stream_lanes, line.cost)
+    early_marks = line.even_marks(0, beside_cost, stream_lanes)
+    # The lanes come free at different times, which shorter chains even out better.
+    late_rounds = max(min(int((line.cost - beside_cost) / lanes / line.worthwhile_chain), _LATE_ROUNDS), 1)
+    late_marks = line.even_marks(beside_cost, line.cost, lanes * late_rounds)
+    streams = line.cut(np.concatenate([early_marks, late_marks]))
+    is_early = streams.chain < len(early_marks)
+    return _in_turn(_select(streams, is_early), packed, _select(streams, ~is_early))
+
+
+def split_by_own_length(work: Work, segment: Ints, lanes: int) -> Pieces:
+    """Cuts each segment as if it had the card to itself, so that its arithmetic doesn't depend on the batch."""
+    segment_blocks = np.bincount(segment, work.blocks).astype(np.int64)[segment]
+    most_blocks = np.maximum(ceil_div(segment_blocks, lanes), _FEWEST_INVARIANT_BLOCKS)
+    pieces = _split_equally(np.arange(len(segment)), work.blocks, most_blocks)
+    return _queue_singly(pieces, work, lanes)
+
+
+class _Line:
+    """Tiles laid end to end, to be cut into chains at any block. A *mark* is the cost that lies before a cut."""
+
+    def __init__(self, tiles: Ints, work: Work, costs: Floats) -> None:
+        self._tiles = tiles
+        self._blocks = work.blocks[tiles]
+        self._costs = costs[tiles]
+        self._cost_before = np.concatenate([[0], self._costs.cumsum()])
+        self.cost = float(self._cost_before[-1])
+        # One warp merges all the parts of up to 16 pairs. Shorter chains would add more to that than they save.
+        longest = tiles[self._blocks.argmax()]
+        merged_pairs = min(max(int(work.pairs[longest]), 4), 16)
+        self._least_share = max(math.sqrt(work.blocks[longest] * merged_pairs * _MERGE_COST), 1)
+        self.worthwhile_chain = merged_pairs * _CHAIN_PER_PAIR  # A shorter one is not worth the merge that it adds.
+
+    def even_marks(self, begin: float, end: float, lanes: int) -> Floats:
+        """The marks that divide a stretch among so many lanes, or among fewer if it is short."""
+        if end <= begin:
+            return np.zeros(0)
+        count = min(lanes, math.ceil((end - begin) / self._least_share))
+        return begin + np.arange(count) * ((end - begin) / count)
+
+    def cut(self, marks: Floats) -> Pieces:
+        """Makes chain `i` of what lies from mark `i` to the next. A chain may come out empty."""
+        blocks_before = indptr(self._blocks)
+        tile = np.searchsorted(self._cost_before[:-1], marks, "right") - 1
+        fraction = (marks - self._cost_before[tile]) / self._costs[tile]
+        # A cut near the end of a tile moves there. That saves a merge, and costs little while the memory is kept busy.
+        to_an_end = np.minimum(fraction, 1 - fraction) * self._costs[tile]
+        share = self.cost / len(marks)
+        reach = max(share * _SNAP_SHARE, min(_SNAP_COST, share / 3))
+        fraction = np.where(to_an_end < reach, fraction.round(), fraction)
+        cuts = blocks_before[tile] + (fraction * self._blocks[tile]).round().astype(np.int64)
+
+        bounds = np.union1d(blocks_before, cuts)
+        begins = bounds[:-1]
+        tile = np.searchsorted(blocks_before, begins, "right") - 1
+        return Pieces(
+            tile=self._tiles[tile],
+            first_block=begins - blocks_before[tile],
+            num_blocks=bounds[1:] - begins,
+            chain=np.searchsorted(cuts, begins, "right") - 1,
+        )
+
+
+def _pack(tiles: Ints, work: Work, lanes: int, share: float) -> Pieces:
+    """Chains the large tiles lane by lane, and queues the small ones behind them to fill the gaps."""
+    blocks = work.blocks[tiles]
+    is_large = blocks > max(share * _SMALL_SHARE, _FEWEST_BLOCKS)
+    small = _queue_singly(_whole(tiles[~is_large], blocks[~is_large]), work, lanes)
+    if not is_large.any():
+        return small
+    blocks = blocks[is_large]
+    # A lane may go over its share by as much as a split would cost.
+    limit = max(share, (blocks + ITEM_COST).sum() / lanes) * _TOLERANCE + SPLIT_COST
+    large = _split_equally(tiles[is_large], blocks, int(limit - ITEM_COST + 0.5))
+    limit = max(share, (large.num_blocks + ITEM_COST).sum() / lanes) * _TOLERANCE + SPLIT_COST
+    return _in_turn(_fill_lanes(large, lanes, limit), small)
+
+
+def _fill_lanes(pieces: Pieces, lanes: int, limit: float) -> Pieces:
+    """Gives each piece, the longest first, to the lane with the least work. What passes `limit` goes to the next.
+
+    A piece here is at least an eighth of a lane's share, so the loop is short whatever the batch.
+    """
+    order = np.argsort(-pieces.num_blocks, kind="stable")
+    loads = [(0.0, lane) for lane in range(lanes)]
+    placed = []
+    columns = (pieces.tile[order].tolist(), pieces.first_block[order].tolist(), pieces.num_blocks[order].tolist())
+    for tile, first_block, blocks_left in zip(*columns, strict=True):
+        while blocks_left:
+            load, lane = loads[0]
+            taken = max(int(limit - load - ITEM_COST), _FEWEST_BLOCKS)
+            if blocks_left - taken < _FEWEST_BLOCKS:
+                taken = blocks_left
+            placed.append((tile, first_block, taken, lane))
+            heapq.heapreplace(loads, (load + taken + ITEM_COST, lane))
+            first_block += taken
+            blocks_left -= taken
+    filled = Pieces(*np.array(placed).T)
+    return _select(filled, np.argsort(filled.chain, kind="stable"))
+
+
+def _queue_singly(pieces: Pieces, work: Work, lanes: int) -> Pieces:
+    """Makes each piece a chain. Those of the same keys stand together, and the queue ends in the shortest."""
+    keys = work.keys[pieces.tile]
+    longest = np.zeros(int(keys.max(initial=0)) + 1, np.int64)
+    np.maximum.at(longest, keys, pieces.num_blocks)
+    order = np.lexsort((-pieces.num_blocks, keys, -longest[keys]))
+    last_rounds = order[-_SORTED_ROUNDS * lanes :]
+    last_rounds[:] = last_rounds[np.argsort(-pieces.num_blocks[last_rounds], kind="stable")]
+    return _select(pieces, order)._replace(chain=np.arange(len(order)))
+
+
+def _whole(tiles: Ints, blocks: Ints) -> Pieces:
+    return Pieces(tile=tiles, first_block=np.zeros_like(blocks), num_blocks=blocks, chain=np.arange(len(tiles)))
+
+
+def _split_equally(tiles: Ints, blocks: Ints, most_blocks: Ints | int) -> Pieces:
+    counts = ceil_div(blocks, most_blocks)
+    owner = np.arange(len(tiles)).repeat(counts)
+    number = ranges(0, counts)
+    begins = number * blocks[owner] // counts[owner]
+    ends = (number + 1) * blocks[owner] // counts[owner]
+    return Pieces(tile=tiles[owner], first_block=begins, num_blocks=ends - begins, chain=np.arange(len(owner)))
+
+
+def _select(pieces: Pieces, which: Ints | Bools) -> Pieces:
+    return Pieces(*(column[which] for column in pieces))
+
+
+def _in_turn(*queues: Pieces) -> Pieces:
+    """One queue after another."""
+    renumbered = []
+    chains_before = 0
+    for queue in queues:
+        renumbered.append(queue._replace(chain=queue.chain + chains_before))
+        chains_before += int(queue.chain.max(initial=-1)) + 1
+    return Pieces(*map(np.concatenate, zip(*renumbered, strict=True)))

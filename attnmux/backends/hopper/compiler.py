@@ -1,0 +1,107 @@
+"""Compiling a variant of the kernel with NVRTC, and keeping the result on disk."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from attnmux.backends.hopper.variant import Variant
+from attnmux.errors import BackendUnavailableError
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent / "cuda"
+_DIGEST_BYTES = 32
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # The assembler's report of registers, spills and serialised products.
+
+
+def compile_variant(variant: Variant) -> Compiled:
+    """Compiles a variant, which needs no GPU."""
+    headers = dict(_sources())
+    main = headers.pop(b"attend.cu")
+    program = _checked(nvrtc.nvrtcCreateProgram(main, b"attend.cu", len(headers), [*headers.values()], [*headers]))
+    try:
+        options = _options(variant)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.decode().rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise BackendUnavailableError(f"NVRTC could not compile HOPPER's kernel for {variant}:\n{report}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Compiled(bytes(cubin), report)
+
+
+def cubin_of(variant: Variant) -> bytes:
+    """The variant's machine code: from the disk if it is there and whole, and otherwise compiled and saved."""
+    path = cache_path(variant)
+    cubin = _read(path)
+    if cubin is None:
+        cubin = compile_variant(variant).cubin
+        try:
+            _write(path, cubin)
+        except OSError as error:
+            logger.warning(
+                "cannot keep HOPPER's kernel on disk (%s); set ATTNMUX_CACHE_DIR to a writable folder", error
+            )
+    return cubin
+
+
+def cache_path(variant: Variant) -> Path:
+    """The file's name covers the source, the options and the compiler, so a stale kernel is never found."""
+    identity = repr((_sources(), _options(variant), nvrtc.nvrtcVersion()[1:]))
+    folder = os.environ.get("ATTNMUX_CACHE_DIR")
+    if not folder:
+        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attnmux")
+    return Path(folder) / f"hopper-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
+
+
+def _read(path: Path) -> bytes | None:
+    """A file holds a checksum and then the code, because the driver would run a damaged kernel."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    cubin = content[_DIGEST_BYTES:]
+    if hashlib.sha256(cubin).digest() != content[:_DIGEST_BYTES]:
+        return None
+    return cubin
+
+
+def _write(path: Path, cubin: bytes) -> None:
+    """Ranks that start together each compile, and each renames a whole file into place, so none needs a lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        unfinished = Path(folder) / path.name
+        unfinished.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+        unfinished.replace(path)
+
+
+@cache
+def _sources() -> tuple[tuple[bytes, bytes], ...]:
+    return tuple((path.name.encode(), path.read_bytes()) for path in sorted(SOURCES.glob("*.cu*")))
+
+
+def _options(variant: Variant) -> list[bytes]:
+    macros = [f"-D{name}={int(value)}" for name, value in variant.macros().items()]
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"]
+    return [option.encode() for option in options + macros]
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The value of an NVRTC call, which returns its status first."""
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise BackendUnavailableError(f"NVRTC failed with {result[0].name}")
+    return result[-1]

@@ -1,0 +1,53 @@
+// Which item a processor runs next.
+//
+// The queue has an entry for each leading item and each of its slices of heads. Processor p begins with entry p, follows
+// that item's chain, and then takes the first entry that nobody has. Who runs an item has no effect on its result.
+#pragma once
+#include "pipes.cuh"
+
+// A warp copies a structure to shared memory with one word in each lane.
+template <typename T>
+DEVICE int load_field(const T *source) {
+  return __ldg(reinterpret_cast<const int *>(source) + lane_index() % (sizeof(T) / 4));
+}
+
+template <typename T>
+DEVICE void store_field(T &target, int field) {
+  if (lane_index() < sizeof(T) / 4) reinterpret_cast<int *>(&target)[lane_index()] = field;
+  __syncwarp();
+}
+
+// The whole warp calls this. It shows each item to the other warps, and then calls `work(item)` itself.
+// The next entry is taken only after that, so that a processor with a long item leaves it to one that is free sooner.
+template <typename Work>
+DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
+  const int lane = lane_index();
+  u32 entry = blockIdx.x;
+  int field = load_field(reinterpret_cast<const Item *>(args.work + 1) + entry / args.slices_per_item);
+  store_field(shared.work, load_field(args.work));
+  const u32 queue_length = shared.work.queue_length;
+
+  for (u32 n = 0;; n++) {
+    Item &item = shared.items[n % ITEM_STAGES];
+    const bool finished = entry >= queue_length;
+    shared.item_pipe.wait_to_write(n);
+    store_field(item, finished ? 0 : field);
+    if (lane == 0) item.head_slice += entry % args.slices_per_item;
+    shared.item_pipe.finish_writing(n);
+    if (finished) return;
+
+    work(item);
+
+    if (item.next >= 0) {
+      field = load_field(shared.work.items + item.next);
+      continue;
+    }
+    entry = queue_length;
+    if (queue_length > gridDim.x) {
+      // Each entry ends in one draw, so the counter is back at zero when the launch ends.
+      if (lane == 0) entry = gridDim.x + atomicInc(shared.work.queue_position, queue_length - 1);
+      entry = uniform(entry);
+    }
+    if (entry < queue_length) field = load_field(shared.work.items + entry / args.slices_per_item);
+  }
+}

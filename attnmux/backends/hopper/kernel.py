@@ -1,0 +1,171 @@
+"""HOPPER's kernel as the forward path sees it: one plan for each step, and one launch for each layer."""
+
+import torch
+
+from attnmux.arrays import ceil_div
+from attnmux.backends.hopper.driver import Launcher, ensure_context
+from attnmux.backends.hopper.layout import Arguments, QuerySource
+from attnmux.backends.hopper.planner import Planner
+from attnmux.backends.hopper.tensor_maps import describe_inputs, describe_pool, is_within_reach, pool_has_map
+from attnmux.backends.hopper.variant import BOX_KEYS, Variant
+from attnmux.backends.hopper.work_list import DeviceWorkList
+from attnmux.errors import InvalidInputError
+from attnmux.forward.kernel import BatchKernel, Inputs, Operands
+from attnmux.forward.segments import Group
+from attnmux.metadata.params import PlanParams
+from attnmux.metadata.step import Step
+from attnmux.routing.card import card_of
+
+_SINK_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # SinkType in cuda/work.cuh
+_MOST_QUERY_ELEMENTS = 8 * 2**32  # The kernel counts their chunks of 8 in 32 bits.
+
+
+class HopperKernel(BatchKernel):
+    applies_epilogue = True
+
+    def __init__(self, params: PlanParams, device: torch.device) -> None:
+        super().__init__(params, device)
+        card = card_of(device)
+        self._launcher = Launcher(Variant.of(params), device, card.processors)
+        self._planner = Planner(params, card)
+        self._work_list = DeviceWorkList(params, device, card.processors)
+        self._arguments: dict[tuple[object, ...], Arguments] = {}  # by pool, so one for each layer
+        self._has_work = False
+        self._inputs_need_maps = False
+
+    def plan(self, groups: list[Group], step: Step, num_tokens: int, steady: bool) -> None:
+        params = self.params
+        self._has_work = num_tokens > 0
+        self.writes_cache = False
+        if not self._has_work:
+            return
+        self._planner.plan(groups, step, num_tokens, steady)
+        self.writes_cache = self._planner.stores_keys
+        if steady:
+            self._inputs_need_maps = False
+        else:
+            self._inputs_need_maps = int(step.rows.kv_lens.max()) >= BOX_KEYS
+        pages = None
+        if params.paged:
+            # A snapshot, because the cache may move a row's table before this step runs.
+            pages = step.page_entries(params.layer_group or 0).clone()
+        self._work_list.upload(self._planner.schedule, self._planner.lane_width, pages)
+
+    def run(self, operands: Operands) -> None:
+        ensure_context()
+        inputs = operands.inputs
+        arguments = self._arguments_for(inputs)
+        arguments.slices_per_item = self._planner.lane_width
+        arguments.scale = self.params.scale
+        arguments.value_scale = 1.0
+        if self.params.paged:
+            arguments.scale = self.params.scale * inputs.k_scale
+            arguments.value_scale = inputs.v_scale
+        _set_queries(arguments.queries[0], operands.q)
+        if self.params.sink_tokens:
+            _set_queries(arguments.queries[1], operands.sink_q)
+        arguments.mask = _address(inputs.mask)
+        arguments.out = operands.out.data_ptr()
+        arguments.lse = _address(operands.lse)
+        # The launch takes only addresses, so any copies that these make must live until it is queued.
+        copies = (self._set_new_keys(arguments, operands), _set_epilogue(arguments, operands))
+        self._launcher.launch(arguments)
+        del copies
+
+    def explain(self) -> list[str]:
+        if not self._has_work:
+            return []
+        planner = self._planner
+        schedule = planner.schedule
+        facts = [
+            f"{len(schedule.items) * planner.lane_width} work items on {planner.geometry.processors} processors",
+            f"{schedule.num_parts} partial results",
+        ]
+        if planner.num_shared_prefixes:
+            facts.append(f"{planner.num_shared_prefixes} shared prefixes read once")
+        if planner.stores_keys:
+            facts.append("it writes the cache unless keys need a rotation or a bias")
+        return [f"one launch: {', '.join(facts)}"]
+
+    def _arguments_for(self, inputs: Inputs) -> Arguments:
+        """The layer's arguments, with those that never change already set."""
+        params = self.params
+        key: tuple[object, ...] = ()
+        if params.paged:
+            key = (inputs.k_pool.data_ptr(), inputs.v_pool.data_ptr(), inputs.k_pool.stride())
+        arguments = self._arguments.get(key)
+        if arguments is not None:
+            return arguments
+        slice_heads = self._planner.geometry.slice_heads
+        page_shift = (params.page_size - 1).bit_length()
+        arguments = Arguments(
+            work=self._work_list.address,
+            page_size=params.page_size,
+            page_multiplier=ceil_div(2 ** (31 + page_shift), params.page_size),
+            page_shift=page_shift,
+            num_heads=params.num_heads,
+            num_kv_heads=params.num_kv_heads,
+            slice_heads=slice_heads,
+            slice_reciprocal=ceil_div(2**16, slice_heads),
+            slices_per_kv_head=params.group_size // slice_heads,
+            soft_cap=params.soft_cap or 0.0,
+        )
+        if params.paged:
+            with_map = pool_has_map(inputs.k_pool)
+            arguments.pool_has_map = with_map
+            arguments.pool[0] = describe_pool(inputs.k_pool, with_map)
+            arguments.pool[1] = describe_pool(inputs.v_pool, with_map)
+        self._arguments[key] = arguments
+        return arguments
+
+    def _set_new_keys(self, arguments: Arguments, operands: Operands) -> list[torch.Tensor]:
+        """Lets the kernel read the step's own keys from the inputs, unless they are in the pool already."""
+        slots = operands.slots
+        reads_inputs = slots is not None or not self.params.paged
+        arguments.reads_inputs = reads_inputs
+        arguments.slots = _address(slots)
+        arguments.num_keys_to_store = 0 if slots is None else slots.shape[0]
+        if not reads_inputs:
+            return []
+        tensors = [operands.inputs.k, operands.inputs.v]
+        for index, tensor in enumerate(tensors):
+            with_map = self._inputs_need_maps and tensor.shape[0] >= BOX_KEYS
+            if with_map and not is_within_reach(tensor):
+                tensors[index] = tensor.clone(memory_format=torch.contiguous_format)
+            arguments.inputs[index] = describe_inputs(tensors[index], with_map)
+        return tensors
+
+
+def _set_queries(source: QuerySource, q: torch.Tensor) -> None:
+    token_stride, head_stride, _ = q.stride()
+    tokens, heads, _ = q.shape
+    if (tokens - 1) * token_stride + (heads - 1) * head_stride >= _MOST_QUERY_ELEMENTS:
+        raise InvalidInputError(
+            f"HOPPER takes queries that span less than 64 GiB, got {list(q.shape)} and {q.stride()}"
+        )
+    source.base = q.data_ptr()
+    source.token_chunks = token_stride // 8
+    source.head_chunks = head_stride // 8
+
+
+def _set_epilogue(arguments: Arguments, operands: Operands) -> list[torch.Tensor | None]:
+    sinks = operands.inputs.attention_sinks
+    if sinks is not None:
+        if sinks.dtype not in _SINK_TYPES:
+            sinks = sinks.float()
+        arguments.sink_type = _SINK_TYPES[sinks.dtype]
+    arguments.sink_logits = _address(sinks)
+
+    out_scale = operands.out_scale
+    scale_tensor = None
+    if isinstance(out_scale, torch.Tensor):
+        scale_tensor = out_scale.float()
+    elif out_scale is not None:
+        arguments.out_scale = out_scale
+    arguments.fp8_output = out_scale is not None
+    arguments.out_scale_tensor = _address(scale_tensor)
+    return [sinks, scale_tensor]
+
+
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

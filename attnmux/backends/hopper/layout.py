@@ -1,0 +1,107 @@
+"""The structures that the kernel reads, as the host writes them. cuda/work.cuh explains their fields."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_ubyte, c_uint32, c_void_p
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Records: TypeAlias = NDArray[np.void]
+
+ITEM = np.dtype(
+    [
+        (name, np.int32)
+        for name in (
+            "first_query",
+            "num_queries",
+            "key_begin",
+            "key_end",
+            "lowest_visible",
+            "highest_visible",
+            "first_page",
+            "first_new_key",
+            "input_shift",
+            "mask_start",
+            "mask_width",
+            "uses_sink_queries",
+            "read_once",
+            "head_slice",
+            "next",
+            "row",
+        )
+    ]
+)
+
+QUERY = np.dtype([(name, np.int32) for name in ("token", "part", "first_part", "num_parts")])
+
+TensorMap = c_ubyte * 128
+
+
+class WorkList(Structure):
+    _fields_ = (
+        ("items", c_void_p),
+        ("queries", c_void_p),
+        ("pages", c_void_p),
+        ("parts", c_void_p),
+        ("part_lse", c_void_p),
+        ("parts_done", c_void_p),
+        ("queue_position", c_void_p),
+        ("queue_length", c_int32),
+        ("unused", c_int32),
+    )
+
+
+class Source(Structure):
+    _fields_ = (
+        ("map", TensorMap),
+        ("base", c_void_p),
+        ("page_stride", c_int64),
+        ("token_stride", c_int64),
+        ("head_stride", c_int64),
+        ("unit_bytes", c_uint32),
+        ("page_units", c_uint32),
+        ("token_units", c_uint32),
+        ("unused", c_uint32 * 5),
+    )
+
+
+class QuerySource(Structure):
+    _fields_ = (
+        ("base", c_void_p),
+        ("token_chunks", c_uint32),
+        ("head_chunks", c_uint32),
+    )
+
+
+class Arguments(Structure):
+    _fields_ = (
+        ("pool", Source * 2),
+        ("inputs", Source * 2),
+        ("queries", QuerySource * 2),
+        ("work", c_void_p),
+        ("out", c_void_p),
+        ("lse", c_void_p),
+        ("mask", c_void_p),
+        ("sink_logits", c_void_p),
+        ("out_scale_tensor", c_void_p),
+        ("slots", c_void_p),
+        ("num_keys_to_store", c_int32),
+        ("reads_inputs", c_int32),
+        ("pool_has_map", c_int32),
+        ("page_size", c_int32),
+        ("page_multiplier", c_uint32),
+        ("page_shift", c_int32),
+        ("num_heads", c_int32),
+        ("num_kv_heads", c_int32),
+        ("slice_heads", c_int32),
+        ("slice_reciprocal", c_int32),
+        ("slices_per_kv_head", c_int32),
+        ("slices_per_item", c_int32),
+        ("sink_type", c_int32),
+        ("fp8_output", c_int32),
+        ("scale", c_float),
+        ("value_scale", c_float),
+        ("soft_cap", c_float),
+        ("out_scale", c_float),
+        ("unused", c_int32 * 8),
+    )

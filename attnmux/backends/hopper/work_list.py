@@ -1,0 +1,81 @@
+"""A step's work list on the device, and the scratch memory that it points to."""
+
+import ctypes
+
+import numpy as np
+import torch
+
+from attnmux.arrays import next_power_of_2
+from attnmux.backends.hopper.layout import ITEM, WorkList
+from attnmux.backends.hopper.schedule import Schedule
+from attnmux.device import allocate
+from attnmux.metadata.params import PlanParams
+
+_HEADER_BYTES = ctypes.sizeof(WorkList)
+_HOME_BYTES = 2**16  # Most lists fit, and then take one copy.
+_KEPT_PART_BYTES = 2**24  # A larger scratch is given back when a step needs far less.
+
+
+class DeviceWorkList:
+    """The kernel is given only `address`, which never changes. All else can grow, even under a CUDA graph.
+
+    The kernel reads the list and the pages before it waits for the kernel that precedes it. That is safe because the
+    last thing that `upload` queues is a copy, which a launch never overlaps.
+    """
+
+    def __init__(self, params: PlanParams, device: torch.device, processors: int) -> None:
+        self._params = params
+        self._device = device
+        self._first_items_bytes = _HEADER_BYTES + processors * ITEM.itemsize
+        self._home = allocate(max(_HOME_BYTES, self._first_items_bytes), torch.uint8, device)
+        self.address = self._home.data_ptr()
+        self._queue_position = allocate(1, torch.int32, device)
+        self._header = WorkList(queue_position=self._queue_position.data_ptr())
+        self._part_capacity = 0
+        self._part_buffers: tuple[torch.Tensor, ...] = ()
+        self._pages: torch.Tensor | None = None
+        self._long_list: torch.Tensor | None = None
+
+    def upload(self, schedule: Schedule, lane_width: int, pages: torch.Tensor | None) -> None:
+        """Sends a schedule whose items point into `pages`, without waiting for the device."""
+        self._reserve_parts(schedule.num_parts)
+        queries_at = _HEADER_BYTES + schedule.items.nbytes
+        size = queries_at + schedule.queries.nbytes
+        target = self._home
+        if size > len(target):
+            target = torch.empty(size, dtype=torch.uint8, device=self._device)
+
+        header = self._header
+        header.items = target.data_ptr() + _HEADER_BYTES
+        header.queries = target.data_ptr() + queries_at
+        header.pages = None if pages is None else pages.data_ptr()
+        header.queue_length = schedule.num_chains * lane_width
+        # Torch recycles a pinned tensor only after its copy has ended, so the host may run ahead.
+        staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
+        host = staging.numpy()
+        host[:_HEADER_BYTES] = np.frombuffer(bytes(header), np.uint8)
+        host[_HEADER_BYTES:queries_at] = schedule.items.view(np.uint8)
+        host[queries_at:] = schedule.queries.view(np.uint8)
+        target[:size].copy_(staging, non_blocking=True)
+        if target is not self._home:
+            self._home[: self._first_items_bytes].copy_(staging[: self._first_items_bytes], non_blocking=True)
+        self._pages = pages
+        self._long_list = target
+
+    def _reserve_parts(self, count: int) -> None:
+        params = self._params
+        part_bytes = params.num_heads * params.v_head_dim * params.dtype.itemsize
+        wasteful = self._part_capacity > 4 * count and self._part_capacity * part_bytes > _KEPT_PART_BYTES
+        if count <= self._part_capacity and not wasteful:
+            return
+        capacity = count
+        if count * part_bytes <= _KEPT_PART_BYTES:
+            capacity = next_power_of_2(count)
+        parts = torch.empty(capacity * part_bytes, dtype=torch.uint8, device=self._device)
+        part_lse = torch.empty(capacity * params.num_heads, dtype=torch.float32, device=self._device)
+        parts_done = allocate(capacity * params.num_heads, torch.int32, self._device)
+        self._header.parts = parts.data_ptr()
+        self._header.part_lse = part_lse.data_ptr()
+        self._header.parts_done = parts_done.data_ptr()
+        self._part_buffers = (parts, part_lse, parts_done)
+        self._part_capacity = capacity

@@ -1,0 +1,101 @@
+"""HOPPER's CUDA source compiles well, without a GPU, and agrees with the host about the data between them."""
+
+import ctypes
+import itertools
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="cuda-bindings is not installed")
+
+import attnmux
+from attnmux.backends.hopper import compiler, layout
+from attnmux.backends.hopper.variant import HEAD_SIZES, Variant
+
+PLAIN = Variant(torch.bfloat16, 64, 64)
+VARIANTS = [
+    Variant(dtype, *sizes, fp8_cache, custom_mask, soft_cap)
+    for dtype, sizes in itertools.product((torch.bfloat16, torch.float16), HEAD_SIZES)
+    for fp8_cache, custom_mask, soft_cap in itertools.product((False, True), repeat=3)
+    if not (fp8_cache and sizes == (192, 128))  # MLA's context layer reads no cache.
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, vars(variant).values())))
+def test_a_variant_compiles_soon_with_no_spill_and_no_serialised_product(variant):
+    began = time.thread_time()
+    log = compiler.compile_variant(variant).log
+    assert time.thread_time() - began < 5
+    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, log
+    assert not re.search("serializ|Performance Loss|setmaxnreg|warning", log), log
+
+
+@pytest.fixture
+def appended(monkeypatch):
+    """Compiles the kernel with more source after it."""
+
+    def compile_with(text):
+        sources = dict(compiler._sources())
+        sources[b"attend.cu"] += text.encode()
+        monkeypatch.setattr(compiler, "_sources", lambda: tuple(sources.items()))
+        return compiler.compile_variant(PLAIN)
+
+    return compile_with
+
+
+def test_the_host_and_the_kernel_lay_the_structures_out_alike(appended):
+    structures = {"Item": layout.ITEM, "Query": layout.QUERY}
+    offsets = {name: {field: offset for field, (_, offset) in each.fields.items()} for name, each in structures.items()}
+    sizes = {name: each.itemsize for name, each in structures.items()}
+    for each in layout.WorkList, layout.Source, layout.QuerySource, layout.Arguments:
+        offsets[each.__name__] = {field: getattr(each, field).offset for field, _ in each._fields_}
+        sizes[each.__name__] = ctypes.sizeof(each)
+    claims = [f"sizeof({name}) == {size}" for name, size in sizes.items()]
+    claims += [f"__INTADDR__(&(({name} *)0)->{f}) == {at}" for name in offsets for f, at in offsets[name].items()]
+    assert appended("".join(f"static_assert({claim});\n" for claim in claims)).cubin
+
+
+def test_a_compiler_error_is_reported_with_its_log(appended):
+    with pytest.raises(attnmux.BackendUnavailableError, match="the moon is square"):
+        appended('static_assert(false, "the moon is square");')
+
+
+class TestDiskCache:
+    @pytest.fixture(autouse=True)
+    def compilations(self, monkeypatch, tmp_path):
+        self.compiled = []
+        monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(tmp_path / "kernels"))
+        monkeypatch.setattr(compiler, "compile_variant", self.compile)
+
+    def compile(self, variant):
+        self.compiled.append(variant)
+        return compiler.Compiled(repr(variant).encode() * 10_000, "")
+
+    def test_each_variant_is_compiled_once(self):
+        cubins = [compiler.cubin_of(variant) for variant in VARIANTS * 2]
+        assert self.compiled == VARIANTS and len(set(cubins)) == len(VARIANTS)
+
+    def test_a_changed_source_is_compiled_again(self, monkeypatch):
+        compiler.cubin_of(PLAIN)
+        monkeypatch.setattr(compiler, "_sources", lambda: ((b"attend.cu", b""),))
+        compiler.cubin_of(PLAIN)
+        assert len(self.compiled) == 2
+
+    @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+    def test_a_damaged_file_is_replaced(self, damage):
+        cubin, path = compiler.cubin_of(PLAIN), compiler.cache_path(PLAIN)
+        path.write_bytes(damage(path.read_bytes()))
+        assert [compiler.cubin_of(PLAIN) for _ in range(2)] == [cubin] * 2 and len(self.compiled) == 2
+
+    def test_ranks_that_start_together_each_get_the_whole_kernel(self):
+        with ThreadPoolExecutor(8) as ranks:
+            cubins = set(ranks.map(compiler.cubin_of, [PLAIN] * 64))
+        path = compiler.cache_path(PLAIN)
+        assert cubins == {self.compile(PLAIN).cubin} and list(path.parent.iterdir()) == [path]
+
+    def test_a_folder_that_cannot_be_written_costs_only_a_warning(self, tmp_path, caplog):
+        (tmp_path / "kernels").touch()
+        assert compiler.cubin_of(PLAIN) and "ATTNMUX_CACHE_DIR" in caplog.text

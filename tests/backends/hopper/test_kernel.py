@@ -1,0 +1,155 @@
+"""What is particular to HOPPER's kernel, on a GPU. The scenarios and the fuzzer cover the rest."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import attnmux
+from attnmux.testing import Fill, Fork, Layer, Row, Scenario, Step, reference_attention, run_scenario, scenarios
+from attnmux.testing.catalog import FP8, deepseek
+from tests.helpers import Bench, assert_close, make_cache, make_metadata
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+
+DECODE = Step((Row(0), Row(1), Row(2)))
+EVENTS = (Fill(1, 1500), Fill(2, 333), Step((Row(0, 450, "context"), Row(1, 70, "query"), Row(2))), DECODE, DECODE)
+
+
+def widened(scenario, head_dim, quant):
+    """A tiny scenario with sizes, types and positions that HOPPER takes."""
+    layer = scenario.first_layer
+    layer = replace(layer, head_dim=head_dim, quant=quant, position=layer.position if layer.rotates else None)
+    return replace(scenario, layers=(layer,), dtype=torch.bfloat16)
+
+
+TINY = [widened(each, *kind) for each in scenarios("tiny") for kind in [(64, None), (128, FP8)]]
+TINY += [Scenario(f"blocks-{size}", (Layer(4, 1, size),), EVENTS, repeat=False) for size in (128, 256)]
+
+
+@pytest.mark.parametrize("scenario", TINY, ids=lambda scenario: f"{scenario.name}-{scenario.first_layer.head_dim}")
+def test_tiny(scenario):
+    run_scenario("HOPPER", scenario)
+    run_scenario(partial(attnmux.StarAttention, inner_backend="HOPPER"), scenario)
+
+
+@pytest.mark.parametrize("quant", [None, FP8], ids=["plain", "fp8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_each_size_and_type_on_every_kind_of_page(head_dim, dtype, quant):
+    for page_size in (1, 8, 16, 48, 100):
+        layers = (Layer(6, 2, head_dim, quant=quant),)
+        run_scenario("HOPPER", Scenario(f"pages of {page_size}", layers, EVENTS, dtype, page_size, graph_batch=4))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (71, 1), (128, 1), (262, 2), (140, 140), (40, 8)])
+def test_any_number_of_heads(heads, kv_heads):
+    run_scenario("HOPPER", Scenario("heads", (Layer(heads, kv_heads, 64),), EVENTS, repeat=False))
+
+
+def test_keys_of_192_with_values_of_128():
+    """AUTO pairs HOPPER's context layer with another backend's generation layer."""
+    layer, context = deepseek(8), Step((Row(0, 700, "context"), Row(1, 33, "context")))
+    run_scenario("AUTO", Scenario("mla", (layer,), (context, Step((Row(0), Row(1)))), page_size=64))
+    params = attnmux.PlanParams(
+        backend=attnmux.AutoAttention, num_heads=8, num_kv_heads=8, head_dim=192, v_head_dim=128, scale=1.0
+    )
+    assert attnmux.AutoAttention.delegate(replace(params, latent="context")) is attnmux.HopperAttention
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("trend", ["rising", "falling", "spikes", "far below zero"])
+def test_logits_far_from_those_of_the_first_block(trend, dtype):
+    count, generator = 3000, torch.Generator("cuda").manual_seed(0)
+    q, k, v = (torch.randn(count, heads, 128, device="cuda", generator=generator) for heads in (4, 1, 1))
+    ramp = torch.linspace(0, 600, count, device="cuda")
+    spikes = torch.where(torch.arange(count, device="cuda") % 700 == 699, ramp, 0)
+    q[..., 0], q[:, 1, 0] = 8, 0  # One head of each tile stays calm beside the others.
+    k[:, 0, 0] = {"rising": ramp, "falling": -ramp, "spikes": spikes, "far below zero": ramp * 0 - 600}[trend]
+    q, k, v = (each.to(dtype) for each in (q, k, v))
+    layer, metadata = attnmux.HopperAttention(0, 4, 128, 1), make_metadata()
+    with metadata.step(None, [count]):
+        out, lse = layer(q, k, v, metadata, return_lse=True)
+    expected, expected_lse = reference_attention(q, k, v)
+    assert_close(out.view(-1, 128), expected.view(-1, 128))
+    assert (lse - expected_lse).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("magnitude", [1e-9, 1e7])
+def test_an_fp8_cache_takes_bfloat16_queries_outside_the_range_of_float16(magnitude):
+    options = {"quant_config": attnmux.QuantConfig("FP8"), "softmax_scale": 0.1 / magnitude}
+    bench = Bench("HOPPER", dtype=torch.float8_e4m3fn, layer=options)
+    q, k, v = ((x * 2).round() / 2 for x in bench.draw(300))  # These are exact in FP8.
+    with bench.metadata.step([0], [300]):
+        out = bench.layer(q * magnitude, k, v, bench.metadata)
+    assert_close(out, reference_attention(q * magnitude, k, v, scale=0.1 / magnitude)[0])
+
+
+def test_a_step_gives_the_same_bits_every_time():
+    bench = Bench("HOPPER", 2**17, heads=32, kv_heads=8)
+    bench.step([0], [4000])
+    for child in range(1, 40):
+        bench.cache.fork(0, child)
+    bench.cache.add_dummy_requests([50, 51, 52], [30_000, 9000, 100])
+    ids, lens = [60, 51, 50, 52, *range(40)], [1500, 100] + [1] * 42
+    inputs = bench.draw(sum(lens))
+    with bench.metadata.step(ids, lens):
+        results = [bench.layer(*inputs, bench.metadata, return_lse=True) for _ in range(50)]
+    assert "shared prefixes read once" in bench.metadata.explain()
+    assert all(torch.equal(a, b) for result in results for a, b in zip(result, results[0], strict=True))
+
+
+def test_nested_shared_prefixes_and_steady_steps_past_a_block():
+    forks = [*(Fork(0, child) for child in range(1, 4)), Step(tuple(Row(i, 600, "context") for i in range(4)))]
+    forks += [Fork(child % 4, child) for child in range(4, 48)]
+    steps = [Step(tuple(Row(request) for request in range(48)))] * 3 + [DECODE] * 135
+    run_scenario("HOPPER", Scenario("nested", (Layer(8, 2, 64),), (Fill(0, 2000), *forks, *steps), repeat=False))
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_row_may_read_a_prefix_that_another_row_writes_in_the_same_step(on_device):
+    bench, count = Bench("HOPPER"), 2048
+    tables = torch.arange(129, dtype=torch.int32, device="cuda" if on_device else "cpu").repeat(2, 1)
+    params = attnmux.KVCacheParams(True, [0, count], tables)
+    metadata = make_metadata(bench.cache, seq_lens=[count, 5], kv_cache_params=params)
+    metadata.prepare()
+    q, k, v = bench.draw(count + 5)
+    assert_close(bench.layer(q, k, v, metadata), reference_attention(q, k, v)[0])
+
+
+def test_a_graph_takes_a_work_list_that_outgrows_its_first_buffers():
+    bench, ids = Bench("HOPPER", 2**19, layer={"batch_invariant": True}), list(range(256))
+    graphs = attnmux.DecodeGraphs(bench.metadata, lambda m, *qkv: bench.layer(*qkv, m), bench.draw(1), [256])
+    graphs.capture()
+    bench.step([0], [3000])
+    for child in ids[1:]:
+        bench.cache.fork(0, child)
+        bench.history[child] = bench.history[0]
+    for rows in ids[:2], ids, ids[:5]:
+        inputs = bench.draw(len(rows))
+        assert_close(graphs.step(rows, *inputs), bench.expect(rows, [1] * len(rows), *inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_sinks_of_any_type_and_a_scale_in_a_tensor(dtype):
+    layer, metadata = attnmux.HopperAttention(0, 4, 128), make_metadata()
+    q, k, v = torch.randn(3, 200, 4, 128, device="cuda").bfloat16()
+    sinks = torch.tensor([-torch.inf, 0, 3, 6], dtype=dtype, device="cuda")
+    with metadata.step(None, [200]):
+        out = layer(q, k, v, metadata, attention_sinks=sinks)
+        narrow = layer(q, k, v, metadata, attention_sinks=sinks, out_scale=torch.tensor(256, dtype=dtype).cuda())
+    assert_close(out, reference_attention(q, k, v, sinks=sinks)[0])
+    assert torch.equal(narrow.float(), (out.float() * 256).clamp(-448, 448).to(narrow.dtype).float())
+
+
+def test_a_new_thread_can_launch():
+    layer, metadata = (
+        attnmux.HopperAttention(0, 2, 64),
+        make_metadata(make_cache(size=64, dtype=torch.half, device="cuda")),
+    )
+    qkv = torch.randn(20, 384, device="cuda").half()
+    with metadata.step([0], [20]), ThreadPoolExecutor(1) as thread:
+        outputs = [layer(qkv, None, None, metadata).clone() for _ in range(2)]
+        assert torch.equal(thread.submit(layer, qkv, None, None, metadata).result(), outputs[0])
