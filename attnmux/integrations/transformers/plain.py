@@ -39,7 +39,7 @@ class _Convention(Enum):
 
     SDPA = auto()  # A missing mask may stand for the causal one, and the layer's `is_causal` then tells.
     EAGER = auto()  # A missing mask hides nothing, whatever the layer says.
-    UNKNOWN = auto()
+    UNKNOWN = auto()  # The model gets the eager masks, and a layer that passes none is taken at its word.
 
 
 def register() -> None:
@@ -54,13 +54,17 @@ def build_mask(**arguments: Any) -> Tensor | None:
     Raises:
         UnsupportedError: The model would never call `attention`.
     """
-    build: Any = eager_mask
-    if _convention(type(arguments.get("config"))) is _Convention.SDPA:
-        build = sdpa_mask
+    is_sdpa = _convention(type(arguments.get("config"))) is _Convention.SDPA
+    build: Any = sdpa_mask if is_sdpa else eager_mask
     mask: Tensor | None = build(**arguments)
     if mask is not None:
         # The layers that share this mask read it once. A caller's own mask has no such memo, since it may change.
         vars(mask)["attnmux_rows"] = {}
+    elif is_sdpa and not arguments.get("allow_is_causal_skip", True):
+        # A bidirectional mask is never left out, since some encoders' layers claim to be causal. It takes one byte.
+        shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
+        mask = torch.ones((), dtype=torch.bool, device=arguments.get("device")).expand(shape)
+        vars(mask)["attnmux_hides_nothing"] = True
     return mask
 
 
@@ -81,7 +85,9 @@ def attention(
 
     batch, _, q_len, _ = query.shape
     k_len = key.shape[2]
-    if attention_mask is not None:
+    if getattr(attention_mask, "attnmux_hides_nothing", False):
+        rows = PackedRows([q_len] * batch, [k_len] * batch)
+    elif attention_mask is not None:
         memo = getattr(attention_mask, "attnmux_rows", {})
         reading = (batch, q_len, k_len, bias_owner is not None)
         if reading not in memo:
@@ -121,15 +127,12 @@ def _convention(config_class: type) -> _Convention:
 
 
 def _causal_without_mask(module: Any, keywords: dict[str, Any]) -> bool:
-    convention = _convention(type(getattr(module, "config", None)))
-    if convention is _Convention.EAGER:
+    if _convention(type(getattr(module, "config", None))) is _Convention.EAGER:
         return False
     stated = stated_causality(module, keywords)
-    if stated is not None:
-        return stated
-    if convention is _Convention.SDPA:
-        return True  # That is the default of Transformers' own function.
-    raise UnsupportedError(f"{type(module).__name__} passes no mask, and has no is_causal to say what its queries see")
+    if stated is None:  # SDPA would take it for causal, and eager attention would not.
+        raise UnsupportedError(f"{type(module).__name__} passes no mask, and has no is_causal to say what it sees")
+    return stated
 
 
 def _check_keywords(module: Any, keywords: dict[str, Any]) -> None:

@@ -8,6 +8,8 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     BertConfig,
+    Phi4MultimodalVisionConfig,
+    Phi4MultimodalVisionModel,
     SplinterConfig,
     SplinterModel,
 )
@@ -87,7 +89,7 @@ ENCODER = {
 }
 
 
-# The first three support only eager attention. Without padding they pass no mask, and they have no is_causal.
+# The first three have no is_causal. Splinter supports only eager attention, and without padding it passes no mask.
 @pytest.mark.parametrize("family", ["splinter", "layoutlm", "markuplm", "bert", "roberta", "electra", "distilbert"])
 def test_an_encoder_sees_every_key_with_or_without_padding(family):
     model = AutoModel.from_config(AutoConfig.for_model(family, **ENCODER), attn_implementation="eager").eval()
@@ -97,6 +99,13 @@ def test_an_encoder_sees_every_key_with_or_without_padding(family):
     ours = switched(model)
     for mask in (None, torch.ones_like(IDS), RIGHT):
         assert_logits(*(each(IDS, attention_mask=mask).last_hidden_state for each in (ours, model)))
+
+
+def test_an_encoder_whose_layers_claim_to_be_causal():
+    config = Phi4MultimodalVisionConfig(**ENCODER, image_size=8, patch_size=2, crop_size=8)
+    model = Phi4MultimodalVisionModel._from_config(config, attn_implementation="eager").eval()
+    pixels = torch.randn(2, 3, 8, 8)
+    assert_logits(*(each(pixels).last_hidden_state for each in (switched(model), model)))
 
 
 def test_a_configuration_of_the_callers_own_counts_as_its_base():
