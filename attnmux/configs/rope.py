@@ -1,12 +1,13 @@
 """The description of a rotary position embedding (RoPE). docs/concepts.md gives the formulas."""
 
 from enum import StrEnum
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias, overload
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from attnmux.arrays import as_int
 from attnmux.configs.base import Config, PositiveSize, Size
-from attnmux.configs.model import rope_fields
+from attnmux.configs.model_rope import model_rope
 
 # A model's length is only compared with a request's, so it may exceed the longest request as long as it fits in int64.
 _ModelLength: TypeAlias = Annotated[int, Field(gt=0, lt=2**63)]
@@ -80,23 +81,49 @@ class RopeParams(Config):
         """Whether the frequencies depend on the request's length, so that equal prefixes may have different keys."""
         return self.scale_type in (RotaryScalingType.dynamic, RotaryScalingType.longrope)
 
+    @overload
     @classmethod
-    def from_config(cls, config: Any, layer_type: str | None = None) -> Self:
+    def from_config(
+        cls,
+        config: Any,
+        layer_type: str | None = None,
+        *,
+        layer_idx: int | None = None,
+        optional: Literal[False] = False,
+    ) -> Self: ...
+
+    @overload
+    @classmethod
+    def from_config(
+        cls, config: Any, layer_type: str | None = None, *, layer_idx: int | None = None, optional: bool
+    ) -> Self | None: ...
+
+    @classmethod
+    def from_config(
+        cls, config: Any, layer_type: str | None = None, *, layer_idx: int | None = None, optional: bool = False
+    ) -> Self | None:
         """Reads the rotary embedding from a model's configuration.
+
+        For all but the common families, the result is checked against what the model does in Transformers, if that is
+        installed. The check needs no weights, and takes a few seconds the first time.
 
         Args:
             config: A Transformers configuration, a dict, or the path of a config.json or of its folder.
             layer_type: The kind of layer, such as "sliding_attention". A model whose RoPE differs by layer needs it,
                 as Gemma 3 does.
+            layer_idx: One layer, in place of a kind. SmolLM3 needs it, since only some of its like layers rotate.
+            optional: Whether layers without RoPE give None, and not an error.
 
         Returns:
-            The embedding that those layers apply.
+            The embedding that those layers apply, or None if they have none and `optional` is set.
 
         Raises:
-            InvalidInputError: The configuration cannot be read, lacks a field, or describes a model without RoPE.
-            UnsupportedError: The model's RoPE has a feature that attnmux would ignore.
+            InvalidInputError: The configuration cannot be read or lacks a field, or the layers differ or have no RoPE.
+            UnsupportedError: The model's RoPE has a feature that attnmux would ignore, or cannot be told for certain.
         """
-        return cls(**rope_fields(config, layer_type))
+        if layer_idx is not None:
+            layer_idx = as_int(layer_idx, "layer_idx")
+        return model_rope(cls, config, layer_type, layer_idx, optional)
 
     @model_validator(mode="after")
     def _sizes_fit_the_dim(self) -> Self:

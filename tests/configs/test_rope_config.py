@@ -13,7 +13,8 @@ import transformers
 
 import attnmux
 from attnmux import InvalidInputError, MLAParams, PositionalEmbeddingParams, RopeParams, UnsupportedError
-from attnmux.configs.model import _WITH_USUAL_THETA, attention_shapes
+from attnmux.configs.families import WITH_USUAL_THETA
+from attnmux.configs.model import attention_shapes
 from attnmux.configs.reader import read_config
 from attnmux.testing import TOLERANCES, relative_error
 from attnmux.testing.positions import rotate
@@ -135,13 +136,13 @@ def test_a_second_theta_for_unknown_layers_is_refused():
         RopeParams.from_config(shipped("llama-3.1", compress_rope_theta=1.6e5))
 
 
-@pytest.mark.parametrize("family", ["jetmoe", "zamba2"])
-def test_a_head_size_under_another_name(family):
-    config = as_object({"model_type": family})
+@pytest.mark.parametrize("fields", [{"model_type": "jetmoe"}, {"model_type": "zamba2", "use_mem_rope": True}])
+def test_a_head_size_under_another_name(fields):
+    config = as_object(fields)
     assert RopeParams.from_config(config).dim == attention_shapes(config).head_dim == config.head_dim
 
 
-@pytest.mark.parametrize("family", _WITH_USUAL_THETA.split())
+@pytest.mark.parametrize("family", WITH_USUAL_THETA)
 def test_an_omitted_theta_is_the_familys_default(family):
     fields = {"model_type": family, "hidden_size": 4096, "num_attention_heads": 32}
     assert RopeParams.from_config(fields).theta == RopeParams.from_config(as_object(fields)).theta
@@ -168,7 +169,7 @@ def quoted(value):
 SAVED = {
     "bom": lambda fields: codecs.BOM_UTF8 + json.dumps(fields).encode(),
     "utf-16": lambda fields: json.dumps(fields).encode("utf-16"),
-    "cp1252": lambda fields: json.dumps(fields | {"_name_or_path": "modèle"}, ensure_ascii=False).encode("cp1252"),
+    "accents": lambda fields: json.dumps(fields | {"_name_or_path": "modèle"}, ensure_ascii=False).encode(),
     "crlf": lambda fields: json.dumps(fields, indent=2).replace("\n", "\r\n").encode(),
     "quoted-numbers": lambda fields: json.dumps(quoted(fields)).encode(),
     "nulls": lambda fields: json.dumps(dict.fromkeys(["head_dim", "rope_parameters", "text_config"]) | fields).encode(),
@@ -199,6 +200,7 @@ def test_a_plain_object_is_read_and_a_dict_left_alone():
         (None, "cannot read .*config.json"),
         (b" \n", "is empty"),
         (b'{"head_dim": 64,}', "not valid JSON.*line 1"),
+        ('{"_name_or_path": "modèle"}'.encode("cp1252"), "not valid JSON.*utf-8.*position 22"),
         (b"[1, 2]", "must be an object"),
         (b'{"head_dim": 64, "head_dim": 80}', "head_dim twice"),
         (b'{"rope_theta": NaN}', "rope_theta .* must be a number"),

@@ -1,0 +1,139 @@
+"""Finding the rotary embedding that a model applies. The result is right, or there is an error.
+
+The configuration's fields give the embedding. Unless its family is well known, they are then checked against what the
+model does in Transformers. For a family that Transformers lacks, they are believed if they leave no room for doubt.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from attnmux.configs.families import WITHOUT_ROPE, family_of, is_well_known, read_with_defaults
+from attnmux.configs.frequencies import frequencies
+from attnmux.configs.observed import POSITIONS, Observation, ObservedLayer, observe, transformers_has
+from attnmux.configs.reader import Fields, load_config
+from attnmux.configs.rope_fields import check_top_level, rope_keywords, rope_section, sections_by_layer_type
+from attnmux.errors import InvalidInputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from attnmux.configs.rope import RopeParams
+
+_Rope = TypeVar("_Rope", bound="RopeParams")
+
+# Each of these says that a model has layers of several kinds, of which some may have no RoPE.
+_LAYER_PATTERNS = ("sliding_window_pattern", "hybrid_override_pattern", "hybrid_layer_pattern", "attn_layer_period")
+
+
+def model_rope(
+    build: Callable[..., _Rope], source: Any, layer_type: str | None, layer_idx: int | None, optional: bool
+) -> _Rope | None:
+    """Does the work of `RopeParams.from_config`. `build` makes the result from its keywords."""
+    config = load_config(source)
+    fields = read_with_defaults(config)
+    family = family_of(fields)
+    if family in WITHOUT_ROPE or fields.get("alibi"):
+        _no_rope(fields, optional)
+        return None
+
+    is_unfamiliar = bool(family) and not is_well_known(fields)
+    can_ask = is_unfamiliar and transformers_has(fields["model_type"])
+    observation = observe(config, three_axes=False) if can_ask else None
+    if layer_idx is not None:
+        layer_type = _type_of_layer(fields, observation, layer_idx) or layer_type
+    layers = [] if observation is None else _chosen_layers(observation, layer_type, layer_idx)
+    rotates_nothing = observation is not None and not any(layer.rotates for layer in layers)
+    if rotates_nothing and optional:
+        return None
+
+    rope = build(**rope_keywords(fields, rope_section(fields, layer_type)))
+    if rotates_nothing:
+        _no_rope(fields, optional)
+    if observation is not None:
+        check_top_level(fields, accounted_for=observation.declared_fields)
+        _check_all_rotate(layers)
+        _check_angles(rope, layers, config)
+        return rope
+    if can_ask:
+        raise UnsupportedError(
+            f"this {fields['model_type']} model could not be run without weights to check its RoPE; "
+            "to have its fields read as they stand, leave out model_type"
+        )
+    check_top_level(fields, accounted_for=())
+    if is_unfamiliar:
+        _check_layers_are_alike(fields)
+    return rope
+
+
+def _no_rope(fields: Fields, optional: bool) -> None:
+    if not optional:
+        raise InvalidInputError(
+            f"this {fields.get('model_type', 'ALiBi')} model has no rotary embedding in these layers; "
+            "pass optional=True to get None for them"
+        )
+
+
+def _type_of_layer(fields: Fields, observation: Observation | None, layer_idx: int) -> str | None:
+    layer_types = fields.get("layer_types")
+    num_layers = len(layer_types) if isinstance(layer_types, list | tuple) else fields.get("num_hidden_layers")
+    if isinstance(num_layers, int) and layer_idx >= num_layers:
+        raise InvalidInputError(f"layer_idx must be below the model's {num_layers} layers, got {layer_idx}")
+    if observation is not None:
+        return next((layer.layer_type for layer in observation.layers if layer.index == layer_idx), None)
+    if isinstance(layer_types, list | tuple):
+        return str(layer_types[layer_idx])
+    return None
+
+
+def _chosen_layers(observation: Observation, layer_type: str | None, layer_idx: int | None) -> list[ObservedLayer]:
+    """The layers that the caller asks about. If none has the type, the answer must hold for all."""
+    if layer_idx is None:
+        return [layer for layer in observation.layers if layer.layer_type == layer_type] or list(observation.layers)
+    layers = [layer for layer in observation.layers if layer.index == layer_idx]
+    if not layers:
+        raise InvalidInputError(f"layer_idx={layer_idx} is none of the model's attention layers")
+    return layers
+
+
+def _check_all_rotate(layers: list[ObservedLayer]) -> None:
+    unrotated = [layer.index for layer in layers if not layer.rotates]
+    if unrotated:
+        raise InvalidInputError(
+            f"this model's RoPE differs by layer, as layers {unrotated} have none: "
+            "pass a layer_type or a layer_idx, and optional=True"
+        )
+
+
+def _check_angles(rope: "RopeParams", layers: list[ObservedLayer], config: Mapping[str, Any]) -> None:
+    positions = np.broadcast_to(POSITIONS[0][:, None], (POSITIONS.shape[1], rope.dim // 2))
+    if rope.mrope_section is not None:
+        # Text alone does not show which axis each frequency follows.
+        positions = POSITIONS[np.repeat(np.arange(3), rope.mrope_section)].T
+        observation = observe(config, three_axes=True)
+        if observation is None:
+            raise UnsupportedError("the configuration has an mrope_section, but its model takes no three positions")
+        indices = {layer.index for layer in layers}
+        layers = [layer for layer in observation.layers if layer.index in indices]
+    length = int(POSITIONS.max()) + 1
+    if rope.scale_type == "dynamic" and length > (rope.max_positions or 0):
+        return  # The model has stretched its frequencies for this length, so they cannot be compared.
+    angles = positions * frequencies(rope, long=length > (rope.original_max_positions or 0))
+    for layer in layers:
+        if not layer.turns_by(angles):
+            raise UnsupportedError(
+                f"in Transformers, layer {layer.index} of this model rotates otherwise than attnmux reads its fields "
+                f"(dim={rope.dim}, theta={rope.theta:g}, scale_type={rope.scale_type}); build RopeParams yourself"
+            )
+
+
+def _check_layers_are_alike(fields: Fields) -> None:
+    """Refuses a model with several kinds of layer, unless it states the RoPE of each kind."""
+    if sections_by_layer_type(fields):
+        return
+    layer_types = fields.get("layer_types")
+    has_several_types = isinstance(layer_types, list | tuple) and len(set(map(str, layer_types))) > 1
+    if has_several_types or any(name in fields for name in _LAYER_PATTERNS):
+        raise UnsupportedError(
+            f"this {family_of(fields)} model has several kinds of layer, and no installed Transformers has it to show "
+            "which of them rotate; if all do, leave out model_type"
+        )

@@ -1,0 +1,190 @@
+"""From a configuration's fields to the keywords of `RopeParams`. Whatever would have to be ignored is refused."""
+
+import math
+from collections.abc import Collection
+
+from attnmux.configs.families import head_dim_of
+from attnmux.configs.reader import Fields, positive_number
+from attnmux.errors import InvalidInputError, UnsupportedError
+
+# The key is a configuration's rope_type, and the value is the `RotaryScalingType`.
+_SCALINGS = {
+    "default": "none",
+    "mrope": "none",
+    "su": "longrope",
+    "linear": "linear",
+    "dynamic": "dynamic",
+    "llama3": "llama3",
+    "yarn": "yarn",
+    "longrope": "longrope",
+}
+# These fields have the same names in a configuration and in `RopeParams`.
+_SCALING_FIELDS = {
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", "attention_factor"),
+    "longrope": ("short_factor", "long_factor", "attention_factor"),
+}
+_ANY_SCALING_FIELDS = {name for names in _SCALING_FIELDS.values() for name in names}
+_SECTION_FIELDS = _ANY_SCALING_FIELDS | {
+    *("rope_type", "rope_theta", "factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    *("max_position_embeddings", "original_max_position_embeddings", "finetuned"),
+}
+
+# A top-level field whose name has one of these words says something about the rotation.
+_ROPE_WORDS = {"rope", "mrope", "longrope", "nope", "rotary", "yarn", "ntk"}
+_READ_AT_TOP_LEVEL = {
+    *("rope_theta", "rope_scaling", "rope_parameters", "rope_local_base_freq", "mrope_interleaved"),
+    *("partial_rotary_factor", "rotary_dim", "qk_rope_head_dim", "qk_nope_head_dim"),
+}
+# With these values, a field only confirms that the model has ordinary RoPE.
+_HARMLESS_VALUES = {
+    "rotary": ("true",),
+    "use_rope": ("true",),
+    "use_mrope": ("false",),
+    "rotary_scaling_factor": ("1", "1.0"),
+    "position_embedding_type": ("rope", "rotary", "rope_gpt_neox", "rope_gptj"),
+    "position_embeddings_type": ("rope", "rotary"),
+}
+# Fields with these endings choose which values pair up, and that is no part of `RopeParams`.
+_PAIRING_SUFFIXES = ("_interleave", "_interleaved", "_traditional")
+
+
+def rope_section(fields: Fields, layer_type: str | None) -> Fields:
+    """The fields that describe the RoPE of one type of layer, or that of all layers if `layer_type` is None."""
+    sections = sections_by_layer_type(fields)
+    if not sections:
+        # A second theta is for some kind of layer that we cannot tell. In the section, it is refused as unknown.
+        other_thetas = {name: value for name, value in fields.items() if str(name).endswith("_rope_theta")}
+        return _whole_section(fields) | other_thetas
+    if layer_type in sections:
+        return sections[layer_type]
+    first = next(iter(sections.values()))
+    if layer_type is None and all(section == first for section in sections.values()):
+        return first
+    raise InvalidInputError(
+        f"this model's RoPE differs by layer: layer_type must be one of {', '.join(sections)}, got {layer_type!r}"
+    )
+
+
+def sections_by_layer_type(fields: Fields) -> dict[str, Fields]:
+    """Each type of layer's own RoPE fields. It is empty if the configuration has one RoPE for all layers."""
+    section = _whole_section(fields)
+    sections = {name: value for name, value in section.items() if isinstance(value, dict)}
+    if sections:
+        loose = sorted(section.keys() - sections.keys() - {"rope_type"})
+        if loose:
+            raise InvalidInputError(f"the configuration's RoPE is per layer type, but {', '.join(loose)} is in none")
+        return sections
+    if "rope_local_base_freq" in fields:
+        return {"full_attention": section, "sliding_attention": {"rope_theta": fields["rope_local_base_freq"]}}
+    if fields.get("model_type") == "olmo3":  # Its sliding layers are not scaled.
+        unscaled = {name: value for name, value in section.items() if name == "rope_theta"}
+        return {"full_attention": section, "sliding_attention": unscaled}
+    return {}
+
+
+def rope_keywords(fields: Fields, section: Fields) -> Fields:
+    """Gives the keywords of `RopeParams` for one of a configuration's RoPE sections."""
+    scaling = _scaling(fields, section)
+    merged = fields | section
+    if "rope_theta" in merged and merged["rope_theta"] is None:
+        raise InvalidInputError("the configuration's rope_theta is null, which may mean a default or no RoPE at all")
+    keywords = {
+        "dim": _rotated_dim(fields, merged),
+        "theta": positive_number(merged, "rope_theta"),
+        "scale_type": scaling,
+        "max_positions": fields.get("max_position_embeddings"),
+        "mrope_section": section.get("mrope_section"),
+    }
+    if scaling in _SCALING_FIELDS:
+        keywords |= {name: section.get(name) for name in _SCALING_FIELDS[scaling]}
+        # Phi-3 keeps the original length at the top level, and Transformers lets that one win.
+        keywords["original_max_positions"] = positive_number(
+            section | fields, "original_max_position_embeddings", keywords["max_positions"]
+        )
+    if scaling == "yarn":
+        _check_mscales(section)
+        keywords["scale"] = _yarn_scale(fields, section, keywords["original_max_positions"])
+    elif scaling == "longrope":
+        keywords["attention_factor"] = _longrope_attention_factor(section, keywords["original_max_positions"])
+    elif scaling != "none":
+        keywords["scale"] = positive_number(section, "factor")
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def check_top_level(fields: Fields, accounted_for: Collection[str]) -> None:
+    """Refuses top-level fields that seem to change the rotation, unless they were read or are `accounted_for`."""
+    unread = []
+    for name, value in fields.items():
+        if name in _READ_AT_TOP_LEVEL or name in accounted_for or str(name).endswith(_PAIRING_SUFFIXES):
+            continue
+        if name in _HARMLESS_VALUES:
+            if str(value).strip().lower() not in _HARMLESS_VALUES[name]:
+                unread.append(name)
+        elif _ROPE_WORDS.intersection(str(name).lower().split("_")):
+            unread.append(name)
+    if unread:
+        raise UnsupportedError(f"the configuration has fields that attnmux would ignore: {', '.join(sorted(unread))}")
+
+
+def _whole_section(fields: Fields) -> Fields:
+    """The section under its new name and under its old one, which wins as it does in Transformers."""
+    return {**fields.get("rope_parameters", {}), **fields.get("rope_scaling", {})}
+
+
+def _scaling(fields: Fields, section: Fields) -> str:
+    """The section's kind of scaling, once its fields have been checked against that."""
+    rope_type = section.get("rope_type", "default")
+    if rope_type not in _SCALINGS:
+        raise InvalidInputError(f"unknown kind of RoPE {rope_type!r}; the known ones are {', '.join(_SCALINGS)}")
+    if section.get("mrope_interleaved", fields.get("mrope_interleaved")):
+        raise UnsupportedError("mrope_interleaved is not supported: each axis must have one run of frequencies")
+    unknown = sorted(section.keys() - _SECTION_FIELDS)
+    if unknown:
+        raise UnsupportedError(f"the configuration's RoPE has fields that attnmux would ignore: {', '.join(unknown)}")
+    if "rope_type" not in section and section.get("factor", 1) != 1:
+        raise InvalidInputError(f"the configuration's RoPE has factor={section['factor']} but no rope_type")
+    if rope_type == "mrope" and "mrope_section" not in section:
+        raise InvalidInputError("the configuration's RoPE is mrope but has no mrope_section")
+    # Transformers fills a missing type in as "default", so that name says no more than none does.
+    without_use = sorted(section.keys() & _ANY_SCALING_FIELDS)
+    if _SCALINGS[rope_type] == "none" and without_use:
+        raise InvalidInputError(f"the configuration's RoPE has {', '.join(without_use)} but no rope_type that uses it")
+    if rope_type == "yarn" and "long_factor" in section:  # This is how early Phi-3 files spell it.
+        return "longrope"
+    return _SCALINGS[rope_type]
+
+
+def _rotated_dim(fields: Fields, merged: Fields) -> int:
+    for name in ("qk_rope_head_dim", "rotary_dim"):
+        if merged.get(name):
+            return int(positive_number(merged, name))
+    return int(head_dim_of(fields) * positive_number(merged, "partial_rotary_factor", 1))
+
+
+def _check_mscales(section: Fields) -> None:
+    if "attention_factor" in section:
+        return
+    has_both = section.get("mscale") and section.get("mscale_all_dim")
+    has_defaults = section.get("mscale", 1) == 1 and section.get("mscale_all_dim", 0) == 0
+    if not has_both and not has_defaults:
+        raise UnsupportedError(
+            "the configuration's YaRN has only one of mscale and mscale_all_dim, which Transformers ignores and "
+            "DeepSeek's own code applies; give both, or attention_factor"
+        )
+
+
+def _yarn_scale(fields: Fields, section: Fields, original_length: int) -> float:
+    if "factor" in section:
+        return float(positive_number(section, "factor"))
+    return float(positive_number(fields, "max_position_embeddings") / original_length)
+
+
+def _longrope_attention_factor(section: Fields, original_length: int) -> float | None:
+    """None leaves it to the ratio of the two lengths."""
+    if "attention_factor" in section:
+        return float(positive_number(section, "attention_factor"))
+    if "factor" not in section or original_length <= 1:
+        return None
+    factor = max(positive_number(section, "factor"), 1)
+    return math.sqrt(1 + math.log(factor) / math.log(original_length))

@@ -1,0 +1,162 @@
+"""`RopeParams.from_config` where the fields alone would mislead: it must be right, or raise."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from attnmux import InvalidInputError, RopeParams, UnsupportedError
+from attnmux.configs import families
+from attnmux.configs.families import WELL_KNOWN
+
+SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 4}
+LAYER_TYPES = ["sliding_attention"] * 3 + ["full_attention"]
+
+
+def fields(family, **others):
+    return {"model_type": family, **SIZES, "rope_theta": 5e4, **others}
+
+
+def forms(config):
+    return config, transformers.AutoConfig.for_model(**config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        fields("nemotron_h"),
+        fields("gpt2"),
+        fields("falcon", alibi=True),
+        fields("roberta"),
+        fields("granitemoehybrid", layer_types=["attention"] * 4, position_embedding_type="nope"),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_model_that_has_a_theta_and_rotates_nothing(config):
+    assert RopeParams.from_config(config, optional=True) is None
+    with pytest.raises(InvalidInputError, match="no rotary embedding"):
+        RopeParams.from_config(config)
+
+
+@pytest.mark.parametrize("family", ["exaone4", "cohere2"])
+def test_a_model_that_rotates_only_in_its_sliding_layers(family):
+    for config in forms(fields(family, sliding_window=16, layer_types=LAYER_TYPES)):
+        sliding = RopeParams.from_config(config, "sliding_attention")
+        assert (sliding.dim, sliding.theta) == (64, 5e4)
+        assert [RopeParams.from_config(config, layer_idx=i, optional=True) for i in range(4)] == [sliding] * 3 + [None]
+        assert RopeParams.from_config(config, "full_attention", optional=True) is None
+        with pytest.raises(InvalidInputError, match="no rotary embedding"):
+            RopeParams.from_config(config, "full_attention")
+        for layer_type in (None, "local"):
+            with pytest.raises(InvalidInputError, match=r"layers \[3\] have none"):
+                RopeParams.from_config(config, layer_type, optional=True)
+
+
+def test_exaone_4_without_a_window_rotates_in_its_full_layers():
+    config = fields("exaone4", sliding_window=None, layer_types=["full_attention"] * 4)
+    assert RopeParams.from_config(config, "full_attention") == RopeParams(64, 5e4)
+
+
+def test_layers_of_one_type_that_differ_are_told_apart_by_their_index():
+    config = fields("smollm3", no_rope_layers=[1, 0, 1, 1])
+    ropes = [RopeParams.from_config(config, layer_idx=i, optional=True) for i in range(4)]
+    assert ropes == [RopeParams(64, 5e4), None, RopeParams(64, 5e4), RopeParams(64, 5e4)]
+    with pytest.raises(InvalidInputError, match=r"layers \[1\] have none"):
+        RopeParams.from_config(config, "full_attention")
+    for layer_idx in (4, -1, 2**70, 1.5):
+        with pytest.raises(InvalidInputError, match="layer_idx must be"):
+            RopeParams.from_config(config, layer_idx=layer_idx)
+
+
+def test_a_layers_index_gives_its_type_in_a_well_known_family():
+    config = fields("gemma3_text", layer_types=LAYER_TYPES)
+    assert [RopeParams.from_config(config, layer_idx=i).theta for i in range(4)] == [1e4, 1e4, 1e4, 5e4]
+
+
+def test_a_default_that_the_file_omits_is_not_missed():
+    with pytest.raises(UnsupportedError, match="rotates otherwise"):
+        RopeParams.from_config(fields("ernie4_5"))  # Its heads have size 128, whatever its width.
+
+
+def test_a_field_that_a_well_known_family_ignores():
+    assert RopeParams.from_config(fields("phi3", partial_rotary_factor=0.5)).dim == 32
+    with pytest.raises(UnsupportedError, match="rotates otherwise"):
+        RopeParams.from_config(fields("mistral", partial_rotary_factor=0.5))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
+        {"rope_type": "longrope", "short_factor": [1.5] * 32, "long_factor": [4.0] * 32, "factor": 2.0},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_scalings_pass_the_check_against_the_model(scaling):
+    config = fields("olmoe", rope_scaling=scaling, max_position_embeddings=4096)
+    state = torch.get_rng_state()
+    assert RopeParams.from_config(config) == RopeParams.from_config(config | {"model_type": "llama"})
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+# These three do not call Transformers' attention interface, so their keys cannot be seen.
+@pytest.mark.parametrize("family", sorted(set(WELL_KNOWN) - {"codegen", "falcon", "gptj"}))
+def test_the_well_known_families_would_pass_the_check(family, monkeypatch):
+    sizes = {**SIZES, "hidden_size": 512, "num_hidden_layers": 2, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model(family, **({} if family.endswith("vl") or family == "gemma3" else sizes))
+    expected = RopeParams.from_config(config, layer_idx=0)
+    monkeypatch.setattr(families, "WELL_KNOWN", ())
+    assert RopeParams.from_config(config, layer_idx=0) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "olmoe", "nomic_custom", None])
+@pytest.mark.parametrize(
+    ("others", "error", "cause"),
+    [
+        ({"rotary_scaling_factor": 2}, UnsupportedError, "would ignore: rotary_scaling_factor"),
+        ({"rope_ratio": 500}, UnsupportedError, "would ignore: rope_ratio"),
+        ({"position_embedding_type": "nope"}, UnsupportedError, "would ignore: position_embedding_type"),
+        ({"rope_scaling": {"long_factor": [2.0] * 32}}, InvalidInputError, "long_factor but no rope_type"),
+        ({"rope_scaling": {"type": "default", "long_factor": [2.0] * 32}}, InvalidInputError, "long_factor but no"),
+        ({"rope_theta": None}, InvalidInputError, "rope_theta is null"),
+        ({"rope_parameters": {"rope_theta": None}}, InvalidInputError, "rope_theta is null"),
+    ],
+)
+def test_a_field_that_is_not_understood_is_not_passed_over(family, others, error, cause):
+    for config in (fields(family, **others), SimpleNamespace(**fields(family, **others))):
+        with pytest.raises(error, match=cause):
+            RopeParams.from_config(config)
+
+
+def test_fields_that_say_nothing_about_the_frequencies_are_passed_over():
+    harmless = {"rope_interleaved": False, "use_mrope": False, "position_embedding_type": "rope", "properties": 1}
+    assert RopeParams.from_config(fields("llama", **harmless)) == RopeParams(64, 5e4)
+    assert RopeParams.from_config(fields("llama", rope_theta=None, rope_parameters={"rope_theta": 7})).theta == 7
+
+
+def test_a_null_section_is_not_taken_for_the_other_layers():
+    config = fields(None, rope_parameters={"sliding_attention": {"rope_theta": 7}, "full_attention": None})
+    assert RopeParams.from_config(config, "sliding_attention").theta == 7
+    for layer_type in (None, "full_attention"):
+        with pytest.raises(InvalidInputError, match=r"differs by layer|is null"):
+            RopeParams.from_config(config, layer_type)
+
+
+def test_a_model_that_transformers_has_and_cannot_run_is_refused():
+    with pytest.raises(UnsupportedError, match="could not be run"):
+        RopeParams.from_config(fields("olmoe", hidden_act="unheard_of"))
+
+
+def test_without_transformers_only_a_model_of_like_layers_is_believed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert RopeParams.from_config(fields("olmoe")) == RopeParams(64, 5e4)
+    assert RopeParams.from_config(fields("nemotron_h"), optional=True) is None
+    for others in ({"layer_types": LAYER_TYPES}, {"sliding_window_pattern": "LLLG"}):
+        with pytest.raises(UnsupportedError, match="several kinds of layer"):
+            RopeParams.from_config(fields("exaone4", **others), "full_attention")
+    with pytest.raises(UnsupportedError, match="no_rope_layers"):
+        RopeParams.from_config(fields("smollm3", no_rope_layers=[1, 0, 1, 1]))
