@@ -11,7 +11,7 @@ import torch
 from attnmux import PositionalEmbeddingParams
 from attnmux.ops import gather, merge, write
 from attnmux.testing import Fill, Layer, Row, Scenario, Step
-from attnmux.testing.catalog import ALIBI, FP8, INT8, deepseek, rotary
+from attnmux.testing.parts import ALIBI, FP8, INT8, deepseek, rotary
 from attnmux.testing.variants import needs_rare_kernel
 from tests.backends.test_scenarios import EVERYWHERE, conforms
 

@@ -54,7 +54,7 @@ def build_mask(**arguments: Any) -> Tensor | None:
     Raises:
         UnsupportedError: The model would never call `attention`.
     """
-    is_sdpa = _convention(type(arguments.get("config"))) is _Convention.SDPA
+    is_sdpa = _convention(arguments.get("config")) is _Convention.SDPA
     build: Any = sdpa_mask if is_sdpa else eager_mask
     mask: Tensor | None = build(**arguments)
     if mask is not None:
@@ -105,8 +105,13 @@ def attention(
     return output.unflatten(0, (batch, q_len)), None
 
 
+def _convention(config: object) -> _Convention:
+    config_class: type = type(config)
+    return _convention_of_class(config_class)
+
+
 @lru_cache
-def _convention(config_class: type) -> _Convention:
+def _convention_of_class(config_class: type) -> _Convention:
     """Asks the model classes in the file that goes with the configuration's, or with that of one of its bases."""
     private.check()
     for base in config_class.__mro__:
@@ -127,7 +132,7 @@ def _convention(config_class: type) -> _Convention:
 
 
 def _causal_without_mask(module: Any, keywords: dict[str, Any]) -> bool:
-    if _convention(type(getattr(module, "config", None))) is _Convention.EAGER:
+    if _convention(getattr(module, "config", None)) is _Convention.EAGER:
         return False
     stated = stated_causality(module, keywords)
     if stated is None:  # SDPA would take it for causal, and eager attention would not.

@@ -31,7 +31,8 @@ def check() -> None:
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     """The name under which the layers that have this configuration look up their attention function."""
-    return config._attn_implementation
+    name: str | None = config._attn_implementation
+    return name
 
 
 def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:

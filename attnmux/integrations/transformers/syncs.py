@@ -15,7 +15,7 @@ class SyncWatch(TorchDispatchMode):
     """Notes, as `found`, the first operation that makes the host wait for the device or copies between the two."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.found: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
