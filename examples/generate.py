@@ -55,7 +55,9 @@ def generate(
 ) -> list[list[int]]:
     """Greedy decoding, in steps of at most `budget` tokens."""
     requests = [Request(i, list(prompt), []) for i, prompt in enumerate(prompts)]
-    waiting, running, full = deque(requests), list[Request](), False
+    waiting = deque(requests)
+    running: list[Request] = []
+    full = False
     while waiting or running:
         while waiting and not full and sum(len(request.pending) for request in running) < budget:
             try:
@@ -94,7 +96,8 @@ def generate(
 
 def load_model(name: str | None, random_weights: bool = False) -> Any:
     """On the GPU in bfloat16 if there is one. Random weights without a name have Llama-3.2-1B's shape."""
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     if not random_weights:
         return AutoModelForCausalLM.from_pretrained(name or DEFAULT_MODEL, dtype=dtype).to(device)
     llama_1b = LlamaConfig(
@@ -138,12 +141,15 @@ def main() -> None:
     model = load_model(args.model, args.random_weights)
     if args.random_weights:
         prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in (500, 37, 300, 5)]
-        labels, stop, show = [f"{len(prompt)} random tokens" for prompt in prompts], [], str
+        labels = [f"{len(prompt)} random tokens" for prompt in prompts]
+        stop = []
+        show = str
     else:
         tokenizer = AutoTokenizer.from_pretrained(args.model or DEFAULT_MODEL)
         prompts = [tokenize(tokenizer, question) for question in args.questions]
         ends = model.generation_config.eos_token_id
-        labels, stop = args.questions, ends if isinstance(ends, list) else [ends]
+        labels = args.questions
+        stop = ends if isinstance(ends, list) else [ends]
 
         def show(tokens: list[int]) -> str:
             return tokenizer.decode(tokens, skip_special_tokens=True)

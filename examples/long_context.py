@@ -33,7 +33,8 @@ def split_prompt(tokenizer: Any, document: str, question: str) -> tuple[list[int
 
 def answer(paged: PagedModel, query: list[int], max_new_tokens: int, stop: int) -> list[int]:
     """Every rank gets the same logits, so all choose the same tokens. The context is left as it was found."""
-    context_len, tokens = paged.cache.num_tokens(0), list[int]()
+    context_len = paged.cache.num_tokens(0)
+    tokens: list[int] = []
     while len(tokens) < max_new_tokens and stop not in tokens:
         tokens.append(int(paged.step({0: tokens[-1:] or query}).argmax()))
     paged.rewind(0, paged.cache.num_tokens(0) - context_len)
@@ -68,7 +69,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16 if gpus else torch.float32)
     document = args.document.read_text(encoding="utf-8")
     contexts, queries = zip(*(split_prompt(tokenizer, document, question) for question in args.questions), strict=True)
-    context, tail = contexts[0], max(map(len, queries)) + args.max_new_tokens
+    context = contexts[0]
+    tail = max(map(len, queries)) + args.max_new_tokens
     if rank == 0 and len(context) + tail > model.config.max_position_embeddings:
         print(f"warning: {len(context)} tokens, but the model was trained on {model.config.max_position_embeddings}")
 

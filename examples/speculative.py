@@ -34,7 +34,8 @@ def guess(tokens: list[int], count: int) -> list[int]:
 
 def speculate(paged: PagedModel, prompt: list[int], new_tokens: int, draft_tokens: int) -> tuple[list[int], int]:
     """The new tokens, and the number of steps that they took."""
-    tokens, steps = [*prompt, int(paged.step({0: prompt}).argmax())], 1
+    tokens = [*prompt, int(paged.step({0: prompt}).argmax())]
+    steps = 1
     while len(tokens) < len(prompt) + new_tokens:
         draft = guess(tokens, draft_tokens)
         chosen = paged.step({0: [tokens[-1], *draft]}, all_logits=True).argmax(-1).tolist()
@@ -55,7 +56,8 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=40)
     args = parser.parse_args()
 
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
     with PagedModel(model, args.backend, max_tokens=8192, max_draft_tokens=args.draft_tokens) as paged:

@@ -60,16 +60,19 @@ def main() -> None:
     args = parser.parse_args()
 
     processor = AutoProcessor.from_pretrained(args.model)
-    extractor, tokenizer = processor.feature_extractor, processor.tokenizer
+    extractor = processor.feature_extractor
+    tokenizer = processor.tokenizer
     try:
         samples = read_wav(args.file, extractor.sampling_rate)
     except (OSError, EOFError, wave.Error) as error:
         parser.error(f"cannot read {args.file} as a PCM WAV file: {error}")
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     model = WhisperForConditionalGeneration.from_pretrained(args.model, dtype=dtype).to(device)
     if model.generation_config.is_multilingual:
         tokenizer.set_prefix_tokens(language=args.language, task="transcribe")
-    prompt, limit = tokenizer.prefix_tokens, model.config.max_target_positions
+    prompt = tokenizer.prefix_tokens
+    limit = model.config.max_target_positions
 
     clips = [samples[start : start + extractor.n_samples] for start in range(0, len(samples), extractor.n_samples)]
     with PagedModel(model, args.backend, max_tokens=BATCH * limit, max_encoder_tokens=BATCH * 1504) as paged:
