@@ -17,20 +17,23 @@ from attnmux.backends.hopper.variant import WARPGROUP_PAIRS
 
 Floats: TypeAlias = NDArray[np.float64]
 
+# These were measured on an H100. They decide only the speed: any values give a correct schedule.
 NARROW_BLOCK_COST = 0.8  # One warpgroup multiplies half as much, but nothing hides its softmax.
-ITEM_COST = 1.0  # Loading the queries and writing the results, beyond the blocks. A narrow tile's is 0.7 of this too.
-SPLIT_COST = 4  # Another item, and the merge.
-_MERGE_COST = 1 / 48  # for each part of each pair
-_CHAIN_PER_PAIR = 1
-_MEMORY_MARGIN = 1.1
-_FEWEST_BLOCKS = 3  # in a piece of a wide tile
-_FEWEST_INVARIANT_BLOCKS = 4
-_SMALL_SHARE = 1 / 8  # The queue evens out pieces that are below this part of a lane's work.
+ITEM_COST = 1.0  # Loading an item's queries and writing its results.
+SPLIT_COST = 7  # Splitting a wide tile adds an item, two partial results and their merge.
+_MERGE_COST = 1 / 48  # Merging one part of one pair.
+_MEMORY_MARGIN = 1.1  # A resource counts as full a little before it is.
 _TOLERANCE = 1.03  # The card is limited by power, so a few idle processors let the others run faster.
-_SORTED_ROUNDS = 4
+
+_FEWEST_BLOCKS = 3  # No piece of a wide tile is shorter.
+_FEWEST_INVARIANT_BLOCKS = 4  # Under batch invariance, no shorter tile is split.
+_SMALL_SHARE = 1 / 8  # The queue evens out pieces that are below this part of a lane's work.
+_SORTED_ROUNDS = 4  # So many of each lane's last pieces come strictly longest first.
+_LATE_ROUNDS = 4  # The streams that come last give each lane up to so many chains.
+
+# A cut moves to the end of a tile if that is within this part of a chain, or within this cost.
 _SNAP_SHARE = 1 / 16
 _SNAP_COST = 1.2
-_LATE_ROUNDS = 2
 
 
 class Pieces(NamedTuple):
@@ -43,13 +46,17 @@ class Pieces(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What the balance needs to know of each tile."""
+    """What the balance needs to know of each tile.
+
+    Attributes:
+        blocks: Its blocks of keys.
+        pairs: Its (query, head) pairs.
+        keys: Tiles with the same number read the same keys, and share them in the L2 cache if they run together.
+    """
 
     blocks: Ints
-    pairs: Ints  # of a query and a head
-    keys: (
-        Ints  # Tiles with the same number here read the same keys, and share them in the L2 cache if they run together.
-    )
+    pairs: Ints
+    keys: Ints
 
 
 def balance(work: Work, lanes: int, memory_cost: float) -> Pieces:
@@ -119,7 +126,7 @@ class _Line:
         longest = tiles[self._blocks.argmax()]
         merged_pairs = min(max(int(work.pairs[longest]), 4), 16)
         self._least_share = max(math.sqrt(work.blocks[longest] * merged_pairs * _MERGE_COST), 1)
-        self.worthwhile_chain = merged_pairs * _CHAIN_PER_PAIR  # A shorter one is not worth the merge that it adds.
+        self.worthwhile_chain = merged_pairs  # A shorter one is not worth the merge that it adds.
 
     def even_marks(self, begin: float, end: float, lanes: int) -> Floats:
         """The marks that divide a stretch among so many lanes, or among fewer if it is short."""

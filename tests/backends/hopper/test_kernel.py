@@ -61,20 +61,33 @@ def test_keys_of_192_with_values_of_128():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("trend", ["rising", "falling", "spikes", "far below zero"])
-def test_logits_far_from_those_of_the_first_block(trend, dtype):
+@pytest.mark.parametrize("size", [64, 128])
+def test_logits_far_from_those_of_the_first_block(trend, dtype, size):
     count, generator = 3000, torch.Generator("cuda").manual_seed(0)
-    q, k, v = (torch.randn(count, heads, 128, device="cuda", generator=generator) for heads in (4, 1, 1))
+    q, k, v = (torch.randn(count, heads, size, device="cuda", generator=generator) for heads in (4, 1, 1))
     ramp = torch.linspace(0, 600, count, device="cuda")
     spikes = torch.where(torch.arange(count, device="cuda") % 700 == 699, ramp, 0)
     q[..., 0], q[:, 1, 0] = 8, 0  # One head of each tile stays calm beside the others.
     k[:, 0, 0] = {"rising": ramp, "falling": -ramp, "spikes": spikes, "far below zero": ramp * 0 - 600}[trend]
     q, k, v = (each.to(dtype) for each in (q, k, v))
-    layer, metadata = attnmux.HopperAttention(0, 4, 128, 1), make_metadata()
+    layer, metadata = attnmux.HopperAttention(0, 4, size, 1), make_metadata()
     with metadata.step(None, [count]):
         out, lse = layer(q, k, v, metadata, return_lse=True)
     expected, expected_lse = reference_attention(q, k, v)
-    assert_close(out.view(-1, 128), expected.view(-1, 128))
+    assert_close(out.view(-1, size), expected.view(-1, size))
     assert (lse - expected_lse).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_key_of_nan_reaches_exactly_the_queries_that_see_it(size):
+    count = 128
+    q, k, v = torch.randn(3, count, count, 1, size, device="cuda", dtype=torch.bfloat16)
+    k[range(count), range(count)] = torch.nan  # Row i has it in column i of a block.
+    metadata = attnmux.AttentionMetadata(max_num_requests=count, max_num_tokens=count * count)
+    with metadata.step(None, [count] * count):
+        out = attnmux.HopperAttention(0, 1, size, 1)(*(each.flatten(0, 1) for each in (q, k, v)), metadata)
+    spoilt = out.view(count, count, size).isnan().any(2)
+    assert torch.equal(spoilt, torch.ones_like(spoilt).triu())
 
 
 @pytest.mark.parametrize("magnitude", [1e-9, 1e7])

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends.hopper import balance
 from attnmux.testing import random_scenario, run_scenario
 from benchmarks.workloads import WORKLOADS, random_workload
 from tests.backends.hopper.work import HopperInTorch, WorkListInTorch, chains, loads, queries_of, visible
@@ -104,7 +103,7 @@ BATCHES = [*WORKLOADS.values(), *map(random_workload, range(40, 100))]
 @pytest.mark.parametrize("workload", BATCHES, ids=lambda workload: workload.name)
 def test_the_load_is_balanced(workload):
     busy = loads(plan(workload.rows, workload.heads, workload.kv_heads, workload.shared))
-    assert busy.max() <= 1.15 * busy.mean() + 2 * balance.SPLIT_COST
+    assert busy.max() <= 1.15 * busy.mean() + 8  # blocks
 
 
 def test_streaming_and_multiplying_begin_together():

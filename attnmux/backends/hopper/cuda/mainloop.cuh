@@ -1,6 +1,6 @@
 // The two warpgroups that multiply.
 //
-// They share a wide tile, and take turns on the tensor cores so that one's softmax hides behind the other's products.
+// They share a wide tile, and one's softmax hides behind the other's products.
 // A narrow tile fits one warpgroup. They take such items alternately, so that an epilogue hides behind the next item.
 #pragma once
 #include "fp8.cuh"
