@@ -49,6 +49,7 @@ class StepTransaction:
     def begin(self, batch: Batch, owner: object) -> None:
         """Takes the pages and loads the step. If `owner` is dropped before `close` has finished, it is closed then."""
         self._owner = weakref.ref(owner, self._owner_dropped)
+        del owner  # A traceback keeps this frame, which must not keep the owner alive.
         if self._cross is None:
             self._begin_part(self._core, batch)
         else:

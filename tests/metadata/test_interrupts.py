@@ -6,7 +6,7 @@ import random
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -110,6 +110,23 @@ def test_an_interrupt_on_any_line(kind, package):
             break
     assert count > 200
     assert outcomes == ({False} if kind == "failing" else {False, True})
+
+
+def test_an_interrupt_while_a_step_that_found_no_pages_cleans_up():
+    for count in itertools.count():
+        metadata = make_metadata(make_cache(8))
+
+        def step(metadata=metadata):
+            with suppress(attnmux.OutOfPagesError), metadata.step([0], [99]):
+                pass
+
+        interrupt = interrupt_at(count, step, "metadata")
+        with metadata.step([0], [1]):
+            pass
+        assert metadata.kv_cache_manager.num_tokens(0) == 1
+        if interrupt is None:
+            break
+    assert count > 50
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
