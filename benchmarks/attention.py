@@ -16,6 +16,7 @@ import torch
 
 import attnmux
 from benchmarks.case import WITHOUT_SINKS, Case
+from benchmarks.cold_start import time_cold_start
 from benchmarks.fa3 import fa3_runs, with_best_fa3
 from benchmarks.timing import gpu_times, save
 from benchmarks.workloads import OTHER_LAYERS, WORKLOADS, Workload, even, random_workload
@@ -111,6 +112,10 @@ def host() -> Rows:
         yield f"forward, {name}", time_forward(name, BACKENDS)
 
 
+def cold_start() -> Rows:
+    yield "AUTO", {name: seconds * 1e6 for name, seconds in time_cold_start().items()}
+
+
 def ceilings() -> dict[str, float]:
     """This card's speed at a large copy and a large matrix product."""
     a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
@@ -127,6 +132,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "graphs": graph_metadata,
     "features": features,
     "host": host,
+    "cold": cold_start,
 }
 
 
@@ -155,10 +161,10 @@ def main() -> None:
                 rows[name], (first, baseline) = times, next(iter(times.items()))
                 others = [f"{key} {time:.1f} ({baseline / time:.2f}x)" for key, time in times.items() if key != first]
                 print(f"  {name:30} {first} {baseline:.1f}  {'  '.join(others)}", flush=True)
+                torch.cuda.empty_cache()  # Each graph has a memory pool of its own, which only this gives back.
         if suite in ("workloads", "random"):
             print_means(list(rows.values()))
         save(args.json, results)
-        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
