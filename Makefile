@@ -38,11 +38,13 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(GPU),0)
-	$(PIP) --editable ".[test,dev,hopper]"
+	$(PIP) --editable ".[test,dev]"
 ifeq ($(shell uname),Linux)
 # Enough to interpret the Triton kernels and to import FlashInfer, without their gigabytes of CUDA packages.
 	$(PIP) apache-tvm-ffi filelock jinja2 nvidia-ml-py packaging requests tqdm
 	$(PIP) --no-deps triton==3.6.0 flashinfer-python
+# Enough to compile HOPPER's kernel.
+	$(PIP) cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88
 endif
 else
 	$(PIP) --editable ".[test,dev,flashinfer]"

@@ -16,6 +16,7 @@ import importlib.metadata, pathlib, sys
 import attnmux
 folder = pathlib.Path(attnmux.__file__).parent
 assert folder.is_relative_to(sys.prefix) and (folder / "py.typed").exists()
+assert {"attend.cu", "mainloop.cuh"} <= {file.name for file in (folder / "backends/hopper/cuda").iterdir()}
 package = importlib.metadata.distribution("attnmux")
 assert package.version == attnmux.__version__ and package.metadata["License-Expression"] == "Apache-2.0"
 assert any(file.name == "LICENSE" for file in package.files)

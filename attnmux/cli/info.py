@@ -11,7 +11,7 @@ from attnmux import __version__
 from attnmux.backends.registry import backend_status
 from attnmux.cli.terminal import table
 
-_PACKAGES = ("torch", "numpy", "pydantic", "triton", "flashinfer-python", "transformers")
+_PACKAGES = ("torch", "numpy", "pydantic", "cuda-bindings", "triton", "flashinfer-python", "transformers")
 _BLANK_LINE = ("", "")
 
 

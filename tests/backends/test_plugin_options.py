@@ -22,6 +22,7 @@ STAR = attnmux.Mapping(cp_config={"block_size": 64})
 class GatedKernel(VanillaKernel):
     def run(self, q, inputs, out, lse):
         super().run(q * self.params.options["sharpness"], inputs, out, lse)
+        assert len(inputs) == 9  # A kernel may unpack the fields, so tensors and sinks are not among them.
         if inputs.tensors:
             out.mul_(inputs.tensors["gate"][:, None])
 
