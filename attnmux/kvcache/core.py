@@ -62,6 +62,10 @@ class CacheCore:
         if not self._ledger.records:
             self._caller_owns_pages = True
 
+    def note_given_writes(self, pool_slots: Ints) -> None:
+        """Notes that the caller's block tables make a step write these slots, so that no later request reuses them."""
+        self._prefixes.withdraw_overwritten(pool_slots)
+
     def warn_of_two_allocators(self) -> None:
         """Warns once if the manager allocates after the caller has. Those pages may well be out of use by then."""
         if self._caller_owns_pages:
@@ -148,6 +152,10 @@ class CacheCore:
     def pair(self, cross: "CacheCore", request_ids: list[RequestId]) -> None:
         """Notes, after a step has committed in both caches, that their requests with these ids belong together."""
         cross.pairing.note(self.pairing.identify(self._ledger.find(request_ids, known=False)))
+
+    def note_encoders(self, requests: Requests, encoder_lens: Ints) -> None:
+        """Notes how many encoder keys each request attends over. Only a namespace tells such requests' pages apart."""
+        self._prefixes.require_namespace(requests.records[encoder_lens > 0])
 
     def notes(self, request_id: RequestId) -> dict[str, int]:
         """Facts that follow a request's history through forks, and end with it. An unknown request has none."""

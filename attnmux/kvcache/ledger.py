@@ -236,6 +236,12 @@ class Ledger:
         for column in (self.tree_end, self.trusted, self.reused):
             column[record] = min(column[record], position)
 
+    def stop_publishing(self, records: Ints) -> None:
+        """Makes these records, and their later forks, offer no more pages to the prefix index."""
+        for record in records.tolist():
+            if record in self.trails:
+                self.trails[record].publishes = False
+
     def touch(self, records: Ints | slice | int) -> None:
         """Marks metadata that was prepared for these records as stale."""
         self.epoch += 1

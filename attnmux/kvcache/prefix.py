@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnmux.arrays import Ints
+from attnmux.arrays import Ints, ceil_div, ranges
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.ids import RequestId
-from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.ledger import STEPPING, Ledger
 from attnmux.kvcache.proofs import ProofQueue
 from attnmux.kvcache.provenance import Provenance, agreed_length
 from attnmux.kvcache.tables import RELEASED
@@ -46,7 +46,7 @@ class PrefixIndex:
 
     def match(self, token_ids: Ints, namespace: object) -> Hit:
         """The longest usable prefix of a prompt, short of the whole. It waits for the proofs that this depends on."""
-        root = hashlib.sha256(_spell(namespace).encode()).digest()
+        root = _root(namespace)
         hit = self._look_up(token_ids, root)
         failure = self.proofs.failure_up_to(hit.proof)
         if failure is None:
@@ -196,6 +196,37 @@ class PrefixIndex:
 
         ledger.atomically(change, repair=change)
 
+    def withdraw_overwritten(self, pool_slots: Ints) -> None:
+        """Makes sure that nothing is served from these slots of the pools, which a caller's own tables will write."""
+        ledger = self._ledger
+        size = ledger.page_size
+        written_pages, offsets = np.divmod(pool_slots, size)
+        if any(group.pool.is_published(written_pages).any() for group in ledger.groups):
+            self.withdraw()  # The index cannot tell which other pages will be computed from the spoilt one.
+            return
+
+        # Requests may also hold tokens that are not published yet, but would be once their page is full and named.
+        records = np.array(list(ledger.trails), np.int64)
+        lengths = np.maximum(ledger.trusted[records], ledger.tree_end[records])
+        lengths = np.where(ledger.state[records] == STEPPING, ledger.slots[records], lengths)
+        num_pages = ceil_div(lengths, size)
+        owners = records.repeat(num_pages)
+        indices = ranges(0, num_pages)
+        filled = np.minimum(lengths.repeat(num_pages) - indices * size, size)
+        for group in ledger.groups:
+            first_offset_written = np.full(group.pool.size, size)
+            np.minimum.at(first_offset_written, written_pages, offsets)
+            pages = group.pages_at(owners, indices)
+            ledger.stop_publishing(owners[(pages != RELEASED) & (first_offset_written[pages] < filled)])
+
+    def require_namespace(self, records: Ints) -> None:
+        """Stops those of these requests from publishing that were admitted without a namespace."""
+        default_root = _root(None)
+        for record in records.tolist():
+            trail = self._ledger.trails.get(record)
+            if trail is not None and trail.digests[0] == default_root:
+                trail.publishes = False
+
     def _key(self, trail: Trail, index: int) -> bytes:
         width = self._ledger.page_size * TOKEN_BYTES
         return trail.digests[index] + trail.tokens[index * width : (index + 1) * width]
@@ -235,6 +266,11 @@ class _Chain:
         self.pages.append(pages)
         self.proofs.append(proof)
         return True
+
+
+def _root(namespace: object) -> bytes:
+    """The digest from which the keys of a namespace's pages start."""
+    return hashlib.sha256(_spell(namespace).encode()).digest()
 
 
 def _spell(namespace: object) -> str:

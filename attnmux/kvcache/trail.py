@@ -17,7 +17,8 @@ class Trail:
         tokens: The ids, as 64-bit integers. They may lag behind the cached tokens, or run ahead of them.
         digests: The SHA-256 of the namespace, and then of each page that has been offered to the prefix index.
         open: Whether further ids may be added. It ends once it is unclear at which position they would stand.
-        publishes: Whether further pages may be offered. It ends with a reset of the prefix cache or a failed proof.
+        publishes: Whether further pages may be offered. It ends with a reset of the prefix cache, a failed proof, or
+            anything else that shapes the request's keys and that no step reports.
     """
 
     tokens: bytearray

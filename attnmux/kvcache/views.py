@@ -8,7 +8,7 @@ import torch
 from attnmux.arrays import Ints, ceil_div
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.ids import Requests
-from attnmux.kvcache.ledger import SWAPPED, Ledger, not_ready
+from attnmux.kvcache.ledger import STEPPING, SWAPPED, Ledger, not_ready
 from attnmux.kvcache.provenance import Provenance, Rule
 from attnmux.kvcache.storage import Storage
 from attnmux.kvcache.tables import RELEASED
@@ -129,7 +129,8 @@ class RequestTables:
         """
         ledger = self._ledger
         records = self._records[: len(self.ids)]
-        swapped = ledger.state[records] == SWAPPED
+        states = ledger.state[records]
+        swapped = states == SWAPPED
         if swapped.any():
             raise not_ready(self.ids[swapped.argmax()], SWAPPED)
         if not ledger.has_history(records, cached[: len(records)]).all():
@@ -141,6 +142,8 @@ class RequestTables:
         for row in overwrites.nonzero()[0]:
             if row in writers:
                 ledger.distrust_from(self._records[row], cached[row])
+        if np.count_nonzero(states):  # Another metadata's step is open, and would vouch for what this one writes.
+            ledger.stop_publishing(records[states == STEPPING])
 
     def _check_long_enough(self, slots: Ints) -> None:
         """Having the pages is not enough, since a fork would not copy the tokens past a request's length."""

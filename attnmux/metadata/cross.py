@@ -23,13 +23,27 @@ def no_new_keys(seq_lens: IntsLike | None) -> Ints:
 
 
 def check_encoders(cache: CacheCore, cross_cache: CacheCore, requests: Requests, seq_lens_kv: IntsLike | None) -> None:
-    """Raises InvalidInputError if a request would attend over another request's encoder, or has lost its own."""
+    """Checks the encoders of a step's requests, and tells the prefix cache which requests' keys depend on one.
+
+    Raises:
+        InvalidInputError: A request would attend over another request's encoder, or has lost its own.
+    """
     cache.check_paired(cross_cache, requests)
-    in_cross_cache = cross_cache.find(requests.ids, known=False).records
-    if np.count_nonzero(in_cross_cache) == len(requests.ids):
+    twins = cross_cache.find(requests.ids, known=False)
+    _check_none_lost(cache, requests, twins, seq_lens_kv)
+    if cache.reuses_prefixes:
+        encoder_lens = cross_cache.lengths(twins)
+        if seq_lens_kv is not None:
+            encoder_lens = encoder_lens + as_ints(seq_lens_kv, "seq_lens_kv", len(requests.ids))
+        cache.note_encoders(requests, encoder_lens)
+
+
+def _check_none_lost(cache: CacheCore, requests: Requests, twins: Requests, seq_lens_kv: IntsLike | None) -> None:
+    """`twins` are the requests with the same ids in the cross cache."""
+    if np.count_nonzero(twins.records) == len(requests.ids):
         return
     # A request that was forked in the self-attention cache alone would attend over no encoder at all.
-    lost = (in_cross_cache == 0) & (cache.lengths(requests) > 0)
+    lost = (twins.records == 0) & (cache.lengths(requests) > 0)
     if seq_lens_kv is not None:
         lost &= as_ints(seq_lens_kv, "seq_lens_kv", len(requests.ids)) == 0
     if lost.any():

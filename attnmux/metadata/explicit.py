@@ -68,6 +68,8 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
         core.had_given_tables = True
         if core.shape is None and rows.slots.any():  # A graph is often captured on made-up tables, which prove nothing.
             manager.core.note_given_tables()
+        if manager.core.reuses_prefixes and given.writes.pool_slots is not None:
+            manager.core.note_given_writes(given.writes.pool_slots)
         return given
 
     requests = find_requests(manager, batch.request_ids, rows, known=True)

@@ -45,6 +45,7 @@ class Writes(NamedTuple):
 
     are_private: bool  # No other entry names a page that is written, so a kernel may write while it attends.
     overwritten: Overwritten | None = None
+    pool_slots: Ints | None = None  # Those that are written, if the caller's tables name them on the host.
 
 
 def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_pages: int) -> Writes:
@@ -64,7 +65,7 @@ def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_
     is_written[written // page_size] = True
     names_written_page = is_written.take(entries, mode="wrap")  # The ids are in range, and this mode is the fastest.
     if np.count_nonzero(names_written_page) == np.count_nonzero(is_written):
-        return Writes(are_private=True)
+        return Writes(are_private=True, pool_slots=written)
 
     suspects = names_written_page.nonzero()[0]
     row = np.searchsorted(starts[: rows.num_real], suspects, side="right") - 1
@@ -84,7 +85,7 @@ def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_
     if rows.shard:
         lost &= page_start >= rows.shard.spent_pages(rows.num_contexts or 0, page_size)[row] * page_size
     if not lost.any():
-        return Writes(are_private=False)
+        return Writes(are_private=False, pool_slots=written)
     overwritten = Overwritten(
         row=row[lost],
         page=page[lost],
@@ -92,7 +93,7 @@ def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_
         last_token=page_start[lost] + written[end_write[lost] - 1] % page_size,
         first_query=first_query[lost],
     )
-    return Writes(are_private=False, overwritten=overwritten)
+    return Writes(are_private=False, overwritten=overwritten, pool_slots=written)
 
 
 def _cached_slots(rows: Rows, new_keys: NewKeys) -> Ints:

@@ -341,6 +341,64 @@ def test_tokens_that_an_explicit_prepare_overwrote_are_not_published():
     model.assert_serves(PROMPT, 4)
 
 
+def second_metadata(model, request, cached, count, own_tables):
+    tables = model.cache.get_batch_cache_indices([request]) if own_tables else None
+    params = attnmux.KVCacheParams(True, [cached], tables)
+    metadata = make_metadata(model.cache, request_ids=[request], seq_lens=[count], kv_cache_params=params)
+    metadata.prepare()
+    return metadata
+
+
+def spoil(model, metadata, count):
+    model.layers[1](torch.randn(count, 3 * WIDTH), None, None, metadata)
+
+
+@pytest.mark.parametrize("own_tables", [False, True])
+def test_a_step_whose_tokens_another_metadata_overwrote_publishes_nothing(own_tables):
+    model = Model()
+    model.cache.admit(0, PROMPT)
+    with model.metadata.step([0], [13]):
+        model.run(PROMPT)
+        spoil(model, second_metadata(model, 0, 0, 13, own_tables), 13)
+    model.assert_serves(PROMPT, 0)
+
+
+@pytest.mark.parametrize(("cached", "expected"), [(5, 4), (7, 12)])
+def test_the_callers_tables_stop_a_request_only_if_they_overwrite_its_tokens(cached, expected):
+    model = Model()
+    model.prefill(0, PROMPT[:7])
+    spoil(model, second_metadata(model, 0, cached, 1, own_tables=True), 1)
+    model.cache.record_tokens(0, PROMPT[7:])
+    model.feed(0, PROMPT[7:])
+    model.assert_serves(PROMPT, expected)
+
+
+@pytest.mark.parametrize(("page", "expected"), [(0, 0), (20, 12)])
+def test_a_warm_up_on_made_up_tables_leaves_no_spoilt_page_in_the_index(page, expected):
+    model = Model()
+    model.prefill(0, PROMPT)
+    model.cache.free(0)
+    metadata = make_metadata(model.cache, seq_lens=[1], kv_cache_params=attnmux.KVCacheParams(True, [0], [[page]]))
+    metadata.prepare()
+    spoil(model, metadata, 1)
+    model.assert_serves(PROMPT, expected)
+
+
+@pytest.mark.parametrize("encoder_first", [False, True])
+@pytest.mark.parametrize(
+    ("namespace", "encoder_len", "expected"), [(None, 5, 0), ("this source", 5, 12), (None, 0, 12)]
+)
+def test_a_decoder_that_saw_an_encoder_publishes_only_in_a_namespace(namespace, encoder_len, expected, encoder_first):
+    model = Model()
+    model.metadata.cross = make_metadata(make_cache(cache_type=CacheType.CROSS))
+    if encoder_first:
+        model.metadata.cross.kv_cache_manager.extend(0, encoder_len)
+    model.cache.admit(0, PROMPT, namespace=namespace)
+    with model.metadata.step([0], [13], seq_lens_kv=None if encoder_first else [encoder_len]):
+        model.run(PROMPT)
+    assert model.cache.match_prefix(PROMPT, namespace=namespace) == expected
+
+
 # Resets
 
 
