@@ -254,8 +254,14 @@ class PagedModel:
         Raises:
             InvalidInputError: `parent` is unknown, or `child` exists.
         """
-        for cache in self._caches:
-            cache.fork(parent, child)
+        if any(child in cache for cache in self._caches):
+            raise InvalidInputError(f"request {child!r} is already in the cache")
+        try:
+            for cache in self._caches:
+                cache.fork(parent, child)
+        except BaseException:  # An interrupt must not leave the child in one cache of two.
+            self._free_everywhere(child)
+            raise
 
     def reorder(self, request_ids: Sequence[RequestId], parents: IntsLike) -> None:
         """Exchanges histories among beams.
@@ -314,8 +320,13 @@ class PagedModel:
         Raises:
             InvalidInputError: The request is unknown.
         """
-        for cache in self._caches:
-            cache.free(request_id)
+        try:
+            for cache in self._caches:
+                cache.free(request_id)
+        except BaseException:
+            if request_id not in self.cache:  # An interrupt must not leave the encoder's keys behind.
+                self._free_everywhere(request_id)
+            raise
 
     def detach(self) -> None:
         """Lets go of the caches, and gives the model its own attention back unless another `PagedModel` uses it.
@@ -346,6 +357,11 @@ class PagedModel:
         if self.cross_cache is None:
             return [self.cache]
         return [self.cache, self.cross_cache]
+
+    def _free_everywhere(self, request_id: RequestId) -> None:
+        for cache in self._caches:
+            if request_id in cache:
+                cache.free(request_id)
 
     def _checked_runner(self) -> Runner:
         runner = self._runner
