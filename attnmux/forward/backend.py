@@ -26,7 +26,7 @@ class Wrapping(NamedTuple):
     star: bool  # Whether context rows follow Star's rule.
 
 
-_DERIVED_ATTRIBUTES = ("core", "_compile_handle")  # A copy of a layer makes its own.
+_DERIVED_ATTRIBUTES = ("_forward_path", "_compile_handle")  # A copy of a layer makes its own.
 _BASE_ATTRIBUTES = frozenset([*SPEC_ATTRIBUTES, *_DERIVED_ATTRIBUTES, "_wrapping", "_given_options"])
 
 
@@ -250,8 +250,8 @@ class AttentionBackend(LayerSpec):
         if torch.compiler.is_compiling():
             return tracing.traced(self._compile_handle, self, metadata, arguments)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.input_tensors()):
-            return tracing.without_backward(self.core, metadata, arguments)
-        return self.core.attend(metadata, arguments)
+            return tracing.without_backward(self._forward_path, metadata, arguments)
+        return self._forward_path.attend(metadata, arguments)
 
     def __call__(
         self,
@@ -292,33 +292,33 @@ class AttentionBackend(LayerSpec):
                 raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
             _check_hashable(value, name)
         self._given_options = options
-        self._build_core()
+        self._build_path()
 
-    def _build_core(self) -> None:
+    def _build_path(self) -> None:
         """Attributes that a subclass has set count as options, since they may change what the layer computes."""
         runner = self._runner()
         own_attributes = {name: value for name, value in vars(self).items() if name not in _BASE_ATTRIBUTES}
         options = Options({**runner.option_defaults, **own_attributes, **self._given_options})
         star = self._wrapping is not None and self._wrapping.star
-        core = ForwardPath(self, LayerSetup(runner=runner, star=star, options=options))
-        self.core: ForwardPath
+        path = ForwardPath(self, LayerSetup(runner=runner, star=star, options=options))
+        self._forward_path: ForwardPath
         self._compile_handle: torch.Tensor
-        vars(self).update(core=core, _compile_handle=tracing.new_handle(core))
+        vars(self).update(_forward_path=path, _compile_handle=tracing.new_handle(path))
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_built = "core" in vars(self)
+        is_built = "_forward_path" in vars(self)
         if is_built and name in vars(self):
             raise InvalidInputError(f"{name} is fixed when the layer is built, since plans depend on it")
         super().__setattr__(name, value)
         if is_built:  # A subclass may set its attributes after it has called this class's constructor.
-            self._build_core()
+            self._build_path()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED_ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._build_core()
+        self._build_path()
 
 
 def _check_hashable(value: object, name: str) -> None:

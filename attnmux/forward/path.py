@@ -28,7 +28,7 @@ _identities: WeakValueDictionary[Hashable, _Identity] = WeakValueDictionary()
 
 
 class ForwardPath:
-    """Runs one layer's calls. It is `layer.core`, and no part of the public API.
+    """Runs one layer's calls. Only its layer holds it, and it is no part of the public API.
 
     Attributes:
         layer: The layer.

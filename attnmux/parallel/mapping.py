@@ -1,11 +1,15 @@
 """Where this process stands among the ranks, and how they split a context."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from attnmux.configs.base import Config, PositiveSize, Size
 from attnmux.errors import InvalidInputError
+from attnmux.limits import MAX_POSITION
+
+# A size may exceed every request, as `sys.maxsize` does. It is cut to the longest one, so that no sum overflows.
+_Tokens = Annotated[int, Field(lt=2**63), AfterValidator(lambda size: min(size, MAX_POSITION))]
 
 
 class StarConfig(Config):
@@ -17,8 +21,8 @@ class StarConfig(Config):
         cp_type: The kind of context parallelism.
     """
 
-    block_size: PositiveSize
-    cp_anchor_size: Size
+    block_size: Annotated[_Tokens, Field(gt=0)]
+    cp_anchor_size: Annotated[_Tokens, Field(ge=0)]
     cp_type: Literal["star_attention"] = "star_attention"
 
     @model_validator(mode="before")

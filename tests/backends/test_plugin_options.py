@@ -13,6 +13,7 @@ import attnmux
 from attnmux import InvalidInputError
 from attnmux.backends.vanilla import VanillaKernel
 from attnmux.forward.arguments import SHARED_NAMES
+from attnmux.forward.layer import SPEC_ATTRIBUTES
 from attnmux.testing import reference_attention
 from tests.helpers import Bench, assert_close, make_cache, make_metadata
 
@@ -130,6 +131,16 @@ def test_a_copy_keeps_its_options(duplicate):
     with metadata.step(None, [3]):
         assert torch.equal(duplicate(layer)(qkv, None, None, metadata), layer(qkv, None, None, metadata))
     assert len(metadata.plan_counts) == 1
+
+
+def test_the_base_class_takes_no_plain_name_that_a_plugin_may_have_chosen():
+    layer = attnmux.VanillaAttention(0, 4, 8, 2)
+    assert {name for name in vars(layer) if not name.startswith("_")} == set(SPEC_ATTRIBUTES)
+    layer.core = "a plug-in's own"
+    metadata, qkv = make_metadata(), torch.randn(3, 64)
+    with metadata.step(None, [3]):
+        plain = attnmux.VanillaAttention(0, 4, 8, 2)(qkv, None, None, metadata)
+        assert torch.equal(layer(qkv, None, None, metadata), plain)
 
 
 def test_a_plugins_route_is_called_in_every_step():

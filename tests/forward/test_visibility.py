@@ -94,6 +94,14 @@ def test_star_refuses_an_unmarked_last_chunk_of_one_token(way):
     assert_close(context.feed(13, 14, metadata, prompt_lens=[13]), reference_attention(q[13:], k, v)[0])
 
 
+@pytest.mark.parametrize("block_size", [2**31, 2**63 - 1])
+def test_a_star_block_beyond_every_request_is_dense_attention(block_size):
+    metadata = make_metadata(mapping=attnmux.Mapping(cp_config={"block_size": block_size}))
+    q, k, v = torch.randn(3, 9, 2, 8)
+    with metadata.step(None, [9], num_contexts=1):
+        assert_close(attnmux.StarAttention(0, 2, 8)(q, k, v, metadata), reference_attention(q, k, v)[0])
+
+
 def test_the_architecture_page_draws_the_real_segments():
     rows = Rows([10, 2, 1], None, 1, None)
     rows.place(np.array([0, 5, 8]))

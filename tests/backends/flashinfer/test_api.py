@@ -219,6 +219,6 @@ def test_mla_arguments_match_the_binding(library, monkeypatch, hopper):
 
 
 def test_a_spec_has_what_warmup_uses(library):
-    spec = library.private.jit_spec("fa2", OnCpu(0, 8, 128).core.static_params, False)
+    spec = library.private.jit_spec("fa2", OnCpu(0, 8, 128)._forward_path.static_params, False)
     assert isinstance(spec.is_compiled, bool)
     inspect.signature(spec.build).bind(need_lock=True)
