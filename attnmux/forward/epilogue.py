@@ -28,6 +28,8 @@ class Epilogue:
         if binding.rank_merge is not None and binding.rank_merge.num_tokens:
             self._rank_merge = binding.rank_merge
         kernels_apply_it = self._rank_merge is None
+        if binding.rank_merge is not None and plan.params.batch_invariant:
+            kernels_apply_it = False  # The two ways round differently, and other rows must not decide between them.
 
         sinks = None
         if arguments.attention_sinks is not None:

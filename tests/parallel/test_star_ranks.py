@@ -142,7 +142,21 @@ def sharing_a_gpu(rank, size):
         Rank(mapping_of(rank, size), "cuda", inner=inner).converse()
 
 
+def check_that_a_context_keeps_its_bits_beside_a_row_that_ranks_merge(mapping):
+    rank = Rank(mapping, "cuda")
+    layer = attnmux.StarAttention(0, 4, 128, 2, batch_invariant=True)
+    sinks, context, outputs = torch.ones(4, device="cuda"), torch.arange(CONTEXTS[0]), []
+    rank.step({1: torch.arange(CONTEXTS[1])}, contexts=1)
+    for rows in {0: context}, {0: context, 1: rank.next(1, 1)}:
+        lens = [len(positions) for positions in rows.values()]
+        with rank.metadata.step(list(rows), lens, num_contexts=1, prompt_lens=CONTEXTS[: len(rows)]):
+            outputs.append(layer(*rank.tensors(rows), rank.metadata, attention_sinks=sinks)[: len(context)])
+        rank.cache.free(0)
+    assert torch.equal(*outputs)
+
+
 def alone_on_nccl(rank, size):
+    check_that_a_context_keeps_its_bits_beside_a_row_that_ranks_merge(mapping_of(0, 1, group=dist.group.WORLD))
     for inner in ("AUTO", "FLASHINFER"):
         Rank(mapping_of(0, 1, group=dist.group.WORLD), "cuda", inner=inner).converse()
     sys.stdout.flush()

@@ -8,13 +8,13 @@ from functools import cache
 import torch
 
 from attnmux.backends.hopper.variant import HEAD_SIZES
+from attnmux.errors import BackendUnavailableError
 from attnmux.forward.backend import AttentionBackend
 from attnmux.forward.kernel import BatchKernel
 from attnmux.metadata.params import PlanParams
 from attnmux.ops.dispatch import gpu_capability
 
 _OLDEST_NVRTC = (12, 6)
-_REMEDY = 'pip install "attnmux[hopper]"; CUDA builds of torch bring both'
 
 
 class HopperAttention(AttentionBackend):
@@ -62,13 +62,19 @@ def _missing_software() -> tuple[str, ...]:
     try:
         from cuda.bindings import driver, nvrtc
 
+        from attnmux.backends.hopper.compiler import check_compiler
+
         nvrtc_version = tuple(nvrtc.nvrtcVersion()[1:])
         driver_major = driver.cuDriverGetVersion()[1] // 1000
     except (ImportError, OSError, RuntimeError) as error:  # The bindings load their libraries at the first call.
-        return (f"it needs cuda-bindings and NVRTC ({_REMEDY}): {error}",)
+        return (f"it needs cuda-bindings and NVRTC, which torch's CUDA builds install: {error}",)
     found = ".".join(map(str, nvrtc_version))
     if nvrtc_version < _OLDEST_NVRTC:
         return (f"it needs NVRTC {'.'.join(map(str, _OLDEST_NVRTC))} or later, found {found}",)
     if nvrtc_version[0] > driver_major:
-        return (f"NVRTC {found} is too new for a CUDA {driver_major} driver; install cuda-bindings {driver_major}.x",)
+        return (f"NVRTC {found} is too new for a CUDA {driver_major} driver; install torch's build for it",)
+    try:
+        check_compiler()
+    except BackendUnavailableError as error:
+        return (str(error),)
     return ()

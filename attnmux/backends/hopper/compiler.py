@@ -16,6 +16,7 @@ from attnmux.errors import BackendUnavailableError
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "cuda"
+_ARCHITECTURE = "--gpu-architecture=sm_90a"
 _DIGEST_BYTES = 32
 
 
@@ -28,15 +29,23 @@ def compile_variant(variant: Variant) -> Compiled:
     """Compiles a variant, which needs no GPU."""
     headers = dict(_sources())
     main = headers.pop(b"attend.cu")
+    return _compile(main, headers, _options(variant), f"HOPPER's kernel for {variant}")
+
+
+def check_compiler() -> None:
+    """Raises BackendUnavailableError if NVRTC loads but cannot compile, as when its builtins are not installed."""
+    _compile(b"__global__ void nothing() {}", {}, [_ARCHITECTURE.encode()], "an empty kernel")
+
+
+def _compile(main: bytes, headers: dict[bytes, bytes], options: list[bytes], name: str) -> Compiled:
     program = _checked(nvrtc.nvrtcCreateProgram(main, b"attend.cu", len(headers), [*headers.values()], [*headers]))
     try:
-        options = _options(variant)
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.decode().rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise BackendUnavailableError(f"NVRTC could not compile HOPPER's kernel for {variant}:\n{report}")
+            raise BackendUnavailableError(f"NVRTC could not compile {name}:\n{report}")
         cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
@@ -96,7 +105,7 @@ def _sources() -> tuple[tuple[bytes, bytes], ...]:
 
 def _options(variant: Variant) -> list[bytes]:
     macros = [f"-D{name}={int(value)}" for name, value in variant.macros().items()]
-    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"]
+    options = [_ARCHITECTURE, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"]
     return [option.encode() for option in options + macros]
 
 

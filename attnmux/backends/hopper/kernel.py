@@ -41,6 +41,7 @@ class HopperKernel(BatchKernel):
             return
         self._planner.plan(groups, step, num_tokens, steady)
         self.writes_cache = self._planner.stores_keys
+        # The kernel copies any whole box of new keys with TMA. Encoding maps costs time, so decode goes without.
         if steady:
             self._inputs_need_maps = False
         else:
@@ -49,13 +50,13 @@ class HopperKernel(BatchKernel):
         if params.paged:
             # A snapshot, because the cache may move a row's table before this step runs.
             pages = step.page_entries(params.layer_group or 0).clone()
-        self._work_list.upload(self._planner.schedule, self._planner.lane_width, pages)
+        self._work_list.upload(self._planner.schedule, self._planner.slices_per_item, pages)
 
     def run(self, operands: Operands) -> None:
         ensure_context()
         inputs = operands.inputs
         arguments = self._arguments_for(inputs)
-        arguments.slices_per_item = self._planner.lane_width
+        arguments.slices_per_item = self._planner.slices_per_item
         arguments.scale = self.params.scale
         arguments.value_scale = 1.0
         if self.params.paged:
@@ -67,10 +68,12 @@ class HopperKernel(BatchKernel):
         arguments.mask = _address(inputs.mask)
         arguments.out = operands.out.data_ptr()
         arguments.lse = _address(operands.lse)
-        # The launch takes only addresses, so any copies that these make must live until it is queued.
-        copies = (self._set_new_keys(arguments, operands), _set_epilogue(arguments, operands))
+        parts = self._work_list.borrow_parts()
+        arguments.borrowed_parts = _address(parts)
+        # The launch takes only addresses, so what is allocated for it must live until it is queued.
+        temporaries = (parts, self._set_new_keys(arguments, operands), _set_epilogue(arguments, operands))
         self._launcher.launch(arguments)
-        del copies
+        del temporaries
 
     def explain(self) -> list[str]:
         if not self._has_work:
@@ -78,7 +81,7 @@ class HopperKernel(BatchKernel):
         planner = self._planner
         schedule = planner.schedule
         facts = [
-            f"{len(schedule.items) * planner.lane_width} work items on {planner.geometry.processors} processors",
+            f"{len(schedule.items) * planner.slices_per_item} work items on {planner.geometry.processors} processors",
             f"{schedule.num_parts} partial results",
         ]
         if planner.num_shared_prefixes:

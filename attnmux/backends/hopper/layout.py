@@ -84,6 +84,7 @@ class Arguments(Structure):
         ("mask", c_void_p),
         ("sink_logits", c_void_p),
         ("out_scale_tensor", c_void_p),
+        ("borrowed_parts", c_void_p),
         ("slots", c_void_p),
         ("num_keys_to_store", c_int32),
         ("reads_inputs", c_int32),
@@ -103,5 +104,5 @@ class Arguments(Structure):
         ("value_scale", c_float),
         ("soft_cap", c_float),
         ("out_scale", c_float),
-        ("unused", c_int32 * 8),
+        ("unused", c_int32 * 6),
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnmux.arrays import Bools, Ints, ceil_div
-from attnmux.backends.hopper.schedule import Schedule, make_schedule, slices_per_item
+from attnmux.backends.hopper.schedule import Schedule, choose_slices_per_item, make_schedule
 from attnmux.backends.hopper.tiles import Geometry, cut_into_tiles
 from attnmux.backends.hopper.variant import Variant
 from attnmux.forward.segments import Group
@@ -19,7 +19,7 @@ class Planner:
 
     Attributes:
         schedule: The latest step's items and queries.
-        lane_width: The slices of heads that each item stands for.
+        slices_per_item: The slices of heads that each item stands for.
         stores_keys: Whether the kernel may write the cache itself in that step, reading new keys from the inputs.
         num_shared_prefixes: The prefixes that are read once for several rows.
     """
@@ -28,7 +28,7 @@ class Planner:
 
     def __init__(self, params: PlanParams, card: Card) -> None:
         self.geometry = Geometry.of(params, card)
-        self.lane_width = 0
+        self.slices_per_item = 0
         self.stores_keys = False
         self.num_shared_prefixes = 0
         self._params = params
@@ -69,14 +69,15 @@ class Planner:
         if table is not None:
             groups = [part for group in groups for part in self._share_prefixes(group, table)]
         tiles = cut_into_tiles(groups, step.rows, first_row, num_tokens, self.geometry, params.mask == "custom")
-        if not (params.graph and self.lane_width):  # It is an argument of the launch, which a graph keeps.
-            self.lane_width = slices_per_item(self.geometry, only_streams=bool(tiles.items["read_once"].all()))
-        self.schedule = make_schedule(tiles, self.geometry, self.lane_width, params.batch_invariant)
+        if not (params.graph and self.slices_per_item):  # It is an argument of the launch, which a graph keeps.
+            only_streams = bool(tiles.items["read_once"].all())
+            self.slices_per_item = choose_slices_per_item(self.geometry, only_streams)
+        self.schedule = make_schedule(tiles, self.geometry, self.slices_per_item, params.batch_invariant)
 
     def _add_a_key_to_each_row(self, lengths: Ints) -> None:
         self._age += 1
         items = self.schedule.items
-        if self._growing is None:
+        if self._growing is None:  # The lengths include the new key, so the last step's items end one before.
             self._growing = (items["key_end"] > 0) & (items["key_end"] == lengths[items["row"]] - 1)
         items["key_end"] += self._growing
 

@@ -1,4 +1,8 @@
-"""From a step's tiles to its work list: the items in the queue's order, and each item's queries."""
+"""From a step's tiles to its work list: the items in the queue's order, and each item's queries.
+
+A *slice* is the query heads that one tile holds. An item stands for `slices_per_item` neighbouring slices, a *section*
+of the layer's heads, and a team of as many processors runs it.
+"""
 
 from math import gcd
 from typing import NamedTuple
@@ -11,6 +15,8 @@ from attnmux.backends.hopper.layout import QUERY, Records
 from attnmux.backends.hopper.tiles import Geometry, Tiles
 from attnmux.backends.hopper.variant import BOX_KEYS
 
+_LEAST_BUSY_SHARE = 0.9  # of the processors, where teams don't divide them evenly
+
 
 class Schedule(NamedTuple):
     """A step's work, apart from where its keys lie."""
@@ -21,41 +27,46 @@ class Schedule(NamedTuple):
     num_parts: int  # The partial results that must be stored, each for all heads.
 
 
-def slices_per_item(geometry: Geometry, only_streams: bool) -> int:
-    """How many slices of heads an item stands for, which is the width of a lane.
+def choose_slices_per_item(geometry: Geometry, only_streams: bool) -> int:
+    """How many slices of heads an item stands for, which is also the number of processors in a team.
 
     Streaming does best when neighbouring processors read all the heads of the same tokens. Arithmetic needs every
-    processor, which narrow lanes fit better, and fewer heads at a time keep a long row's keys in the L2 cache.
+    processor, which small teams fit better, and fewer heads at a time keep a long row's keys in the L2 cache.
     """
-    if only_streams and geometry.num_slices <= geometry.processors:
-        return geometry.num_slices
-    return gcd(geometry.num_slices, geometry.processors, 4)
+    num_slices = geometry.num_slices
+    processors = geometry.processors
+    if not only_streams:
+        return gcd(num_slices, processors, 4)
+    size = min(num_slices, processors)
+    while num_slices % size or processors // size * size < processors * _LEAST_BUSY_SHARE:
+        size -= 1
+    return size
 
 
-def make_schedule(tiles: Tiles, geometry: Geometry, lane_width: int, batch_invariant: bool) -> Schedule:
-    """Balances the tiles over the card, with items that stand for `lane_width` slices of heads each."""
-    sections = geometry.num_slices // lane_width
-    lanes = geometry.processors // lane_width
+def make_schedule(tiles: Tiles, geometry: Geometry, slices_per_item: int, batch_invariant: bool) -> Schedule:
+    """Balances the tiles over the card, with items that stand for `slices_per_item` slices of heads each."""
+    sections = geometry.num_slices // slices_per_item
+    teams = geometry.processors // slices_per_item
     items = tiles.items
     first_key = items["key_begin"] & -BOX_KEYS
     work = Work(
         blocks=np.maximum(ceil_div(items["key_end"] - first_key, geometry.block_keys), 1).astype(np.int64),
         pairs=items["num_queries"] * geometry.slice_heads,
-        keys=tiles.segment,
+        key_set=tiles.segment,
     )
     if sections > 1:
         work = _for_each_section(work, sections)
     if batch_invariant:
-        pieces = split_by_own_length(work, work.keys, max(geometry.processors // geometry.num_slices, 1))
+        pieces = split_by_own_length(work, max(geometry.processors // geometry.num_slices, 1))
     else:
-        pieces = balance(work, lanes, geometry.memory_cost)
+        pieces = balance(work, teams, geometry.memory_cost)
 
     section, tile = np.divmod(pieces.tile, len(items))
     items = items.take(tile)
     begin = first_key[tile] + pieces.first_block * geometry.block_keys
     items["key_begin"] = np.maximum(items["key_begin"], begin)
     items["key_end"] = np.minimum(items["key_end"], begin + pieces.num_blocks * geometry.block_keys)
-    items["head_slice"] = section * lane_width
+    items["head_slice"] = section * slices_per_item
     queries, num_parts = _list_queries(items, tiles.tokens, section, sections)
     items, num_chains = _link(items, pieces)
     return Schedule(items, queries, num_chains, num_parts)
@@ -65,7 +76,7 @@ def _for_each_section(work: Work, sections: int) -> Work:
     """Repeats the tiles for each section of heads, which has keys of its own."""
     section = np.arange(sections).repeat(len(work.blocks))
     repeated = Work(*(np.tile(column, sections) for column in work))
-    return repeated._replace(keys=repeated.keys * sections + section)
+    return repeated._replace(key_set=repeated.key_set * sections + section)
 
 
 def _list_queries(items: Records, tile_tokens: Ints, section: Ints, sections: int) -> tuple[Records, int]:
@@ -76,7 +87,7 @@ def _list_queries(items: Records, tile_tokens: Ints, section: Ints, sections: in
     queries = np.zeros(len(tokens), QUERY)
     queries["token"] = tokens
 
-    # Each section is cut by itself, and has its own parts of a token. Their heads differ, so they can share rows.
+    # Each section is cut by itself, and has its own parts of a token. Their heads differ, so they share the scratch.
     num_tokens = int(tokens.max()) + 1
     owner = section.repeat(counts) * num_tokens + tokens
     parts_of = np.bincount(owner, minlength=sections * num_tokens)
@@ -84,8 +95,8 @@ def _list_queries(items: Records, tile_tokens: Ints, section: Ints, sections: in
     is_split = queries["num_parts"] > 1
     if not is_split.any():
         return queries, 0
-    rows_of = parts_of.reshape(sections, num_tokens).max(0)
-    first_part = indptr(np.where(rows_of > 1, rows_of, 0))
+    most_parts = parts_of.reshape(sections, num_tokens).max(0)
+    first_part = indptr(np.where(most_parts > 1, most_parts, 0))
 
     # Parts are merged in the order of their keys, which doesn't depend on the queue.
     split = is_split.nonzero()[0]

@@ -13,7 +13,7 @@ from attnmux.metadata.params import PlanParams
 
 _HEADER_BYTES = ctypes.sizeof(WorkList)
 _HOME_BYTES = 2**16  # Most lists fit, and then take one copy.
-_KEPT_PART_BYTES = 2**24  # A larger scratch is given back when a step needs far less.
+_KEPT_PART_BYTES = 2**24  # A larger scratch would take memory from the rest of the model.
 
 
 class DeviceWorkList:
@@ -32,11 +32,12 @@ class DeviceWorkList:
         self._queue_position = allocate(1, torch.int32, device)
         self._header = WorkList(queue_position=self._queue_position.data_ptr())
         self._part_capacity = 0
+        self._borrowed_bytes = 0
         self._part_buffers: tuple[torch.Tensor, ...] = ()
         self._pages: torch.Tensor | None = None
         self._long_list: torch.Tensor | None = None
 
-    def upload(self, schedule: Schedule, lane_width: int, pages: torch.Tensor | None) -> None:
+    def upload(self, schedule: Schedule, slices_per_item: int, pages: torch.Tensor | None) -> None:
         """Sends a schedule whose items point into `pages`, without waiting for the device."""
         self._reserve_parts(schedule.num_parts)
         queries_at = _HEADER_BYTES + schedule.items.nbytes
@@ -49,7 +50,7 @@ class DeviceWorkList:
         header.items = target.data_ptr() + _HEADER_BYTES
         header.queries = target.data_ptr() + queries_at
         header.pages = None if pages is None else pages.data_ptr()
-        header.queue_length = schedule.num_chains * lane_width
+        header.queue_length = schedule.num_chains * slices_per_item
         # Torch recycles a pinned tensor only after its copy has ended, so the host may run ahead.
         staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
         host = staging.numpy()
@@ -62,16 +63,26 @@ class DeviceWorkList:
         self._pages = pages
         self._long_list = target
 
+    def borrow_parts(self) -> torch.Tensor | None:
+        """Memory for one launch's partial results, if they are too many to keep between layers."""
+        if not self._borrowed_bytes:
+            return None
+        return torch.empty(self._borrowed_bytes, dtype=torch.uint8, device=self._device)
+
     def _reserve_parts(self, count: int) -> None:
         params = self._params
         part_bytes = params.num_heads * params.v_head_dim * params.dtype.itemsize
-        wasteful = self._part_capacity > 4 * count and self._part_capacity * part_bytes > _KEPT_PART_BYTES
-        if count <= self._part_capacity and not wasteful:
+        is_large = count * part_bytes > _KEPT_PART_BYTES
+        was_large = self._part_capacity * part_bytes > 2 * _KEPT_PART_BYTES
+        fits = count <= self._part_capacity and not self._borrowed_bytes
+        if fits and not (was_large and self._part_capacity > 4 * count):
             return
-        capacity = count
-        if count * part_bytes <= _KEPT_PART_BYTES:
-            capacity = next_power_of_2(count)
-        parts = torch.empty(capacity * part_bytes, dtype=torch.uint8, device=self._device)
+
+        capacity = count if is_large else next_power_of_2(count)
+        self._borrowed_bytes = 0
+        if is_large and not params.graph:  # A graph's launch keeps its arguments, so it cannot borrow.
+            self._borrowed_bytes = capacity * part_bytes
+        parts = torch.empty(capacity * part_bytes - self._borrowed_bytes, dtype=torch.uint8, device=self._device)
         part_lse = torch.empty(capacity * params.num_heads, dtype=torch.float32, device=self._device)
         parts_done = allocate(capacity * params.num_heads, torch.int32, self._device)
         self._header.parts = parts.data_ptr()

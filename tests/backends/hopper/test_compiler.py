@@ -12,6 +12,7 @@ import torch
 pytest.importorskip("cuda.bindings.nvrtc", reason="cuda-bindings is not installed")
 
 import attnmux
+from attnmux.backends import hopper
 from attnmux.backends.hopper import compiler, layout
 from attnmux.backends.hopper.variant import HEAD_SIZES, Variant
 
@@ -61,6 +62,14 @@ def test_the_host_and_the_kernel_lay_the_structures_out_alike(appended):
 def test_a_compiler_error_is_reported_with_its_log(appended):
     with pytest.raises(attnmux.BackendUnavailableError, match="the moon is square"):
         appended('static_assert(false, "the moon is square");')
+
+
+def test_an_nvrtc_that_cannot_compile_counts_as_missing(monkeypatch):
+    monkeypatch.setattr("cuda.bindings.driver.cuDriverGetVersion", lambda: (0, 99_000))
+    assert not hopper._missing_software.__wrapped__()
+    monkeypatch.setattr(compiler, "_ARCHITECTURE", "--gpu-architecture=sm_1")
+    (reason,) = hopper._missing_software.__wrapped__()
+    assert "could not compile an empty kernel" in reason
 
 
 class TestDiskCache:

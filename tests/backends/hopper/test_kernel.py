@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import attnmux
+from attnmux.backends.hopper.planner import Planner
 from attnmux.testing import Fill, Fork, Layer, Row, Scenario, Step, reference_attention, run_scenario, scenarios
 from attnmux.testing.catalog import FP8, deepseek
 from tests.helpers import Bench, assert_close, make_cache, make_metadata
@@ -98,6 +99,42 @@ def test_an_fp8_cache_takes_bfloat16_queries_outside_the_range_of_float16(magnit
     with bench.metadata.step([0], [300]):
         out = bench.layer(q * magnitude, k, v, bench.metadata)
     assert_close(out, reference_attention(q * magnitude, k, v, scale=0.1 / magnitude)[0])
+
+
+def test_an_item_reads_the_list_of_pages_that_it_names(monkeypatch):
+    bench = Bench("HOPPER", 2**14)
+    bench.step([0, 1], [4000, 4000])
+    plan, swapped = Planner.plan, []
+
+    def plan_with_other_pages(planner, groups, step, *others):
+        plan(planner, groups, step, *others)
+        items = planner.schedule.items
+        chosen = (items["row"] == 0) & (items["key_begin"] > 0) & (items["key_end"] < 3000)
+        items["first_page"][chosen] = step.page_table(0).starts[1]
+        swapped.extend(slice(item["key_begin"], item["key_end"]) for item in items[chosen])
+
+    monkeypatch.setattr(Planner, "plan", plan_with_other_pages)
+    q, k, v = bench.draw(2)
+    with bench.metadata.step([0, 1], [1, 1]):
+        out = bench.layer(q, k, v, bench.metadata)
+    assert swapped
+    for keys in swapped:
+        for mine, other in zip(bench.history[0], bench.history[1], strict=True):
+            mine[keys] = other[keys]
+    assert_close(out, bench.expect([0, 1], [1, 1], q, k, v))
+
+
+def test_many_partial_results_hold_no_memory_between_layers():
+    count, heads = 8192, 32
+    q, k, v = (torch.randn(count, n, 128, device="cuda", dtype=torch.bfloat16) for n in (heads, 8, 8))
+    layer = attnmux.HopperAttention(0, heads, 128, 8, sink_token_length=4)
+    metadata = attnmux.AttentionMetadata(max_num_requests=1, max_num_tokens=count)
+    before = torch.cuda.memory_allocated()
+    with metadata.step(None, [count]):
+        for _ in range(2):
+            out = layer(q, k, v, metadata, attention_window_size=512)
+        assert torch.cuda.memory_allocated() - before < 1.25 * out.nbytes
+    assert_close(out[-64:], reference_attention(q[-64:], k, v, window=512, sink_tokens=4)[0])
 
 
 def test_a_step_gives_the_same_bits_every_time():

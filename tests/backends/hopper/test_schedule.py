@@ -106,6 +106,11 @@ def test_the_load_is_balanced(workload):
     assert busy.max() <= 1.15 * busy.mean() + 8  # blocks
 
 
+@pytest.mark.parametrize("heads", [40, 48, 72, 96, 131, 200])
+def test_decode_uses_nearly_every_processor_whatever_the_heads(heads):
+    assert np.count_nonzero(loads(plan([(1, 4096)] * 16, heads, heads))) >= 0.9 * 132
+
+
 def test_streaming_and_multiplying_begin_together():
     planner = plan([(1500, 1500)] + [(1, 3000)] * 50)
     first_wave = [chain[0][0]["read_once"] for chain in chains(planner)][:132]

@@ -17,8 +17,8 @@ from attnmux.routing.card import Card
 def chains(planner):
     """For each entry of the queue: its items, each with the slice of heads that it runs."""
     schedule = planner.schedule
-    for entry in range(schedule.num_chains * planner.lane_width):
-        index, offset = divmod(entry, planner.lane_width)
+    for entry in range(schedule.num_chains * planner.slices_per_item):
+        index, offset = divmod(entry, planner.slices_per_item)
         chain = []
         while index >= 0:
             item = schedule.items[index]

@@ -10,7 +10,7 @@ DEVICE float sink_logit(const Arguments &args, int head) {
   return args.sink_type == SINKS_BFLOAT16 ? unpack<true>(bits).x : unpack<false>(bits).x;
 }
 
-// Completes the softmax of one token and head, given its LSE in base 2. Returns the share that the sink leaves the keys.
+// Completes the softmax of one token and head, given its LSE in base 2. Returns the share that the sink leaves.
 DEVICE float finish_softmax(const Arguments &args, i64 out_row, int head, float lse, bool writes_lse) {
   float share = 1;
   if (args.sink_logits != nullptr) {

@@ -20,7 +20,7 @@ DEVICE void load_queries(const Arguments &args, Shared &shared) {
     if (n == 0) wait_for_previous_kernel();
     // Rows past these keep what they held. That is harmless, since no row of a product affects another.
     rows.copy<KEY_SIZE * 2, true>(shared.queries[n % QUERY_STAGES], source.base, sizeof(Chunk), num_pairs);
-    shared.query_pipe.filling(n).await_my_copies();
+    shared.query_pipe.filling(n).hold_open_for_my_copies();
     shared.query_pipe.finish_writing(n);
   });
 }
@@ -72,7 +72,7 @@ struct BlockLoader {
     });
     char *block = wait_for_buffer();
     rows.copy<ROW_BYTES, !FP8_CACHE>(block, pool.base + kv_head * pool.head_stride, pool.unit_bytes, BLOCK_KEYS);
-    shared.load_pipe(OPERAND).filling(count).await_my_copies();
+    shared.load_pipe(OPERAND).filling(count).hold_open_for_my_copies();
     shared.load_pipe(OPERAND).finish_writing(count);
   }
 
@@ -105,7 +105,7 @@ struct BlockLoader {
         other_boxes &= other_boxes - 1;
         if (first_lane == 16) my_row = row_in_first_two(item, kv_head, start, pool_end, other_boxes);
       }
-      landed.await_my_copies();
+      landed.hold_open_for_my_copies();
       clear_from(block, __popc(wanted_boxes));
     }
     __syncwarp();

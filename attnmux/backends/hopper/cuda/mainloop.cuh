@@ -67,8 +67,8 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   const int clear_end = uniform(min(item.key_end, item.highest_visible + 1));
   int start = uniform(first_block_start(item));
 
-  const int pairs_from_mine = uniform(item.num_queries * args.slice_heads - my_pair);  // from the warp's first on
-  Softmax softmax = {{args.scale, args.scale}, pairs_from_mine > 8};
+  const int pairs_left_for_warp = uniform(item.num_queries * args.slice_heads - my_pair);  // It is lane 0's value.
+  Softmax softmax = {{args.scale, args.scale}, pairs_left_for_warp > 8};
   char *tile = shared.queries[n % QUERY_STAGES];
   const char *queries = tile + first_pair * KEY_SIZE * 2;
   shared.query_pipe.wait_to_read(n);
@@ -104,7 +104,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   for (u32 block = first_block;; block++, start += BLOCK_KEYS) {
     key_pipe.finish_reading(block, readers);
     if (block == last_reader_of_queries) shared.query_pipe.finish_reading(n, readers);
-    if (pairs_from_mine > 0) {
+    if (pairs_left_for_warp > 0) {
       if constexpr (SOFT_CAP) softmax.apply_cap(scores, args.soft_cap);
       if (CUSTOM_MASK || start < clear_begin || start + BLOCK_KEYS > clear_end) {
         apply_masks(scores, args, item, my_pair, start);

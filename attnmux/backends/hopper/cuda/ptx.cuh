@@ -53,14 +53,15 @@ struct Barrier {
   }
 
   // Keeps the phase open until this thread's `copy_chunk` calls so far have landed.
-  DEVICE void await_my_copies() {
+  DEVICE void hold_open_for_my_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Whether the phase of this parity is complete. A true answer is as good as a wait.
   DEVICE bool test(u32 parity) {
     u32 complete;
-    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+    asm volatile("{ .reg .pred done;\n"
+                 "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
                  : "=r"(complete)
                  : "r"(shared_address(this)), "r"(parity)
                  : "memory");

@@ -1,19 +1,19 @@
 // Which item a processor runs next.
 //
-// The queue has an entry for each leading item and each of its slices of heads. Processor p begins with entry p, follows
-// that item's chain, and then takes the first entry that nobody has. Who runs an item has no effect on its result.
+// The queue has an entry for each leading item and each of its slices of heads. Processor p begins with entry p,
+// follows that item's chain, and then takes the first entry that nobody has. Who runs an item is of no consequence.
 #pragma once
 #include "pipes.cuh"
 
 // A warp copies a structure to shared memory with one word in each lane.
 template <typename T>
-DEVICE int load_field(const T *source) {
+DEVICE int load_my_word(const T *source) {
   return __ldg(reinterpret_cast<const int *>(source) + lane_index() % (sizeof(T) / 4));
 }
 
 template <typename T>
-DEVICE void store_field(T &target, int field) {
-  if (lane_index() < sizeof(T) / 4) reinterpret_cast<int *>(&target)[lane_index()] = field;
+DEVICE void store_words(T &target, int word) {
+  if (lane_index() < sizeof(T) / 4) reinterpret_cast<int *>(&target)[lane_index()] = word;
   __syncwarp();
 }
 
@@ -23,15 +23,16 @@ template <typename Work>
 DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
   const int lane = lane_index();
   u32 entry = blockIdx.x;
-  int field = load_field(reinterpret_cast<const Item *>(args.work + 1) + entry / args.slices_per_item);
-  store_field(shared.work, load_field(args.work));
+  int word = load_my_word(reinterpret_cast<const Item *>(args.work + 1) + entry / args.slices_per_item);
+  store_words(shared.work, load_my_word(args.work));
+  if (lane == 0 && args.borrowed_parts != nullptr) shared.work.parts = args.borrowed_parts;
   const u32 queue_length = shared.work.queue_length;
 
   for (u32 n = 0;; n++) {
     Item &item = shared.items[n % ITEM_STAGES];
     const bool finished = entry >= queue_length;
     shared.item_pipe.wait_to_write(n);
-    store_field(item, finished ? 0 : field);
+    store_words(item, finished ? 0 : word);
     if (lane == 0) item.head_slice += entry % args.slices_per_item;
     shared.item_pipe.finish_writing(n);
     if (finished) return;
@@ -39,7 +40,7 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
     work(item);
 
     if (item.next >= 0) {
-      field = load_field(shared.work.items + item.next);
+      word = load_my_word(shared.work.items + item.next);
       continue;
     }
     entry = queue_length;
@@ -48,6 +49,6 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
       if (lane == 0) entry = gridDim.x + atomicInc(shared.work.queue_position, queue_length - 1);
       entry = uniform(entry);
     }
-    if (entry < queue_length) field = load_field(shared.work.items + entry / args.slices_per_item);
+    if (entry < queue_length) word = load_my_word(shared.work.items + entry / args.slices_per_item);
   }
 }

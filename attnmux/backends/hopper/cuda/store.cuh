@@ -1,4 +1,5 @@
 // The cache write. Attention reads new keys from the inputs, so nothing in the launch waits for this warp.
+// Under CUDA graphs, with RoPE, a bias or FP8, and for keys wider than 128, a separate launch writes the cache first.
 #pragma once
 #include "pipes.cuh"
 #include "rows.cuh"

@@ -1,7 +1,7 @@
 // The tensor cores' matrix products, and the layout of shared memory that they read.
 //
 // A product has 64 rows. Each thread of the warpgroup holds two of them, 8 apart, and of every 8 columns the two that
-// begin at `2 * (lane % 4)`. So its element `i` is in row `i / 2 % 2` and column `i / 4 * 8 + i % 2`, counted from those.
+// begin at `2 * (lane % 4)`. So its element `i` is in row `i / 2 % 2` and column `i / 4 * 8 + i % 2`, from those.
 #pragma once
 #include "ptx.cuh"
 
@@ -29,8 +29,9 @@ struct Matrix {
     constexpr u32 next_8_rows = 8 * ROW_BYTES / 16;
     constexpr u32 swizzle_128_bytes = 1;
     const u32 offset = (row * ROW_BYTES + column / 64 * ATOM_BYTES + column % 64 * 2) / 16;
+    constexpr u32 high_word = next_8_rows | swizzle_128_bytes << 30;
     u64 descriptor;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low_word + offset), "n"(next_8_rows | swizzle_128_bytes << 30));
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low_word + offset), "n"(high_word));
     return descriptor;
   }
 };
@@ -79,8 +80,8 @@ DEVICE void pin(u32 (&registers)[COUNT]) {
 }
 
 // The instruction lists every register of its result.
-#define RESULT_8(d, i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define RESULT_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define RESULT_8(d, i) RESULT_4(d, i), RESULT_4(d, i + 4)
 #define RESULT_32(d, i) RESULT_8(d, i), RESULT_8(d, i + 8), RESULT_8(d, i + 16), RESULT_8(d, i + 24)
 #define OPERANDS_32                                                        \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \

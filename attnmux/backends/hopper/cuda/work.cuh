@@ -16,7 +16,7 @@ struct Item {
   int mask_start;       // Query i sees key k if entry mask_start + i * mask_width + k of the custom mask is set.
   int mask_width;
   int uses_sink_queries;
-  int read_once;        // No other item reads these keys.
+  int read_once;        // The tile's segment has no other, so the L2 cache may drop these keys first.
   int head_slice;       // the first slice of query heads that the item stands for; in shared memory, the one to run
   int next;             // the item that the same processor runs next, or -1 to take one from the queue
   int row;              // the row of the step, which only the host needs
@@ -51,7 +51,7 @@ struct Source {
   i64 page_stride;
   i64 token_stride;
   i64 head_stride;
-  u32 unit_bytes;  // In a pool, the first two strides are also given in units of their greatest common divisor.
+  u32 unit_bytes;  // A pool without a map also has its first two strides in units of their greatest common divisor.
   u32 page_units;
   u32 token_units;
   u32 unused[5];
@@ -76,6 +76,7 @@ struct Arguments {
   const u8 *mask;
   const void *sink_logits;        // or null
   const float *out_scale_tensor;  // or null, for out_scale
+  char *borrowed_parts;           // or null, for the work list's own
   const i64 *slots;
   int num_keys_to_store;
   int reads_inputs;  // whether new keys come from the inputs, since the pool does not have them yet
@@ -95,7 +96,7 @@ struct Arguments {
   float value_scale;
   float soft_cap;
   float out_scale;
-  int unused[8];
+  int unused[6];
 };
 
 struct Place {
@@ -117,7 +118,8 @@ DEVICE int end_of_pool_keys(const Arguments &args, const Item &item) {
   return args.reads_inputs ? min(item.first_new_key, item.key_end) : item.key_end;
 }
 
-// Whether TMA brings all of an item's blocks but the first and the last.
+// Whether TMA brings all of an item's blocks but the first and the last. The host gives the inputs a map whenever a
+// row has enough new keys to fill a box.
 DEVICE bool has_regular_blocks(const Arguments &args, const Item &item) {
   const int pool_end = end_of_pool_keys(args, item);
   if (pool_end <= item.key_begin) return true;
