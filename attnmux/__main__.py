@@ -1,3 +1,5 @@
+"""Makes `python -m attnmux` run the `attnmux` command."""
+
 from attnmux.cli import main
 
 if __name__ == "__main__":

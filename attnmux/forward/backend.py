@@ -81,18 +81,39 @@ class AttentionBackend(LayerSpec):
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
-        """Returns reasons to refuse a layer with these parameters, beyond the features that are not listed."""
+        """Says why the backend refuses a layer, beyond the features that it does not list.
+
+        Args:
+            params: The static facts of the layer.
+
+        Returns:
+            A clause for each reason, such as "it has no float32 kernels". The list is empty if there is none.
+        """
         return []
 
     @classmethod
     def unsupported(cls, params: PlanParams) -> list[str]:
-        """Returns every reason why the backend cannot run a layer with these parameters."""
+        """Says why the backend cannot run a layer.
+
+        Args:
+            params: The static facts of the layer.
+
+        Returns:
+            The features that it lacks, and then its `limits`. The list is empty if it can run the layer.
+        """
         reasons = [f"it has no {feature}" for feature in params.features if feature not in cls.features]
         return reasons + cls.limits(params)
 
     @classmethod
     def delegate(cls, params: PlanParams) -> "type[AttentionBackend]":
-        """Returns the backend whose kernels run such a layer. One that only chooses among others overrides this."""
+        """Names the backend whose kernels run a layer. A backend that only chooses among others overrides this.
+
+        Args:
+            params: The static facts of the layer.
+
+        Returns:
+            A backend class. By default it is this one.
+        """
         return cls
 
     @classmethod
@@ -117,6 +138,9 @@ class AttentionBackend(LayerSpec):
             group: One of the groups that `route` returned.
             params: The static facts of the layer.
             device: The device of its tensors.
+
+        Returns:
+            The kernel. By default it is an instance of the class in `kernel`.
         """
         return cls.kernel(params, device)
 

@@ -142,12 +142,27 @@ class Keys:
             self.index = upload(ranges(input_starts, segments.k_len).astype(np.int32), self._device)
 
     def sources(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, tuple[float, float]]:
-        """Returns the keys and the values that `index` points into, as `[tokens, kv_heads, size]`, and their scales."""
+        """Finds the tensors that `index` points into, without a copy.
+
+        Args:
+            inputs: What the kernel's `run` was given.
+
+        Returns:
+            The keys and the values, as `[tokens, kv_heads, size]`, and then their two scales.
+        """
         if not self._in_pages:
             return inputs.k, inputs.v, (1.0, 1.0)
         return token_view(inputs.k_pool)[:, 0], token_view(inputs.v_pool)[:, 0], (inputs.k_scale, inputs.v_scale)
 
     def read(self, inputs: Inputs, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns dequantised copies of the keys and the values in `dtype`, as `[keys, kv_heads, size]`."""
+        """Gathers and dequantises the segments' keys and values.
+
+        Args:
+            inputs: What the kernel's `run` was given.
+            dtype: The dtype of the copies.
+
+        Returns:
+            The keys and the values, as `[keys, kv_heads, size]`.
+        """
         k, v, scales = self.sources(inputs)
         return gather_keys(k, v, self.index, scales, dtype)

@@ -35,15 +35,29 @@ class Segments(NamedTuple):
         return len(self.row)
 
     def take(self, which: Selection) -> "Segments":
-        """Returns the segments that `which` selects, as it would select from a NumPy array."""
+        """Returns some of the segments.
+
+        Args:
+            which: Indices, a boolean mask or a slice, as for a NumPy array.
+        """
         return Segments(*[column[which] for column in self])
 
     def keys(self, first: Ints | int, count: Ints) -> "Segments":
-        """Returns the same queries against `count` of each segment's keys, starting at its key `first`."""
+        """Returns the same queries against a part of each segment's keys.
+
+        Args:
+            first: Where the part starts, counted from the segment's first key.
+            count: Its keys in each segment.
+        """
         return Segments(self.row, self.q_start, self.q_len, self.k_start + first, count, self.offset - first)
 
     def queries(self, first: Ints | int, count: Ints) -> "Segments":
-        """Returns `count` of each segment's queries, starting at its query `first`, against the same keys."""
+        """Returns a part of each segment's queries, against the same keys.
+
+        Args:
+            first: Where the part starts, counted from the segment's first query.
+            count: Its queries in each segment.
+        """
         return Segments(self.row, self.q_start + first, count, self.k_start, self.k_len, self.offset + first)
 
     def split_keys(self, size: Ints | int, counts: Ints | None = None) -> "Segments":
@@ -52,6 +66,9 @@ class Segments(NamedTuple):
         Args:
             size: The keys in a piece, for all segments or for each.
             counts: The pieces of each segment. Those that it does not fill are empty. By default there are just enough.
+
+        Returns:
+            The pieces, segment after segment. Each has all the queries of its segment.
         """
         if counts is None:
             counts = np.maximum(ceil_div(self.k_len, size), 1)
@@ -64,7 +81,14 @@ class Segments(NamedTuple):
         return pieces.keys(first_key * (k_len > 0), k_len)
 
     def split_queries(self, size: int) -> "Segments":
-        """Cuts causal segments into pieces of `size` queries, each with the keys up to its last query."""
+        """Cuts causal segments along their queries.
+
+        Args:
+            size: The most queries in a piece.
+
+        Returns:
+            The pieces, segment after segment. Each has the keys up to its last query.
+        """
         counts = ceil_div(self.q_len, size)
         pieces = self.take(np.arange(self.size).repeat(counts))
         first_query = ranges(0, counts) * size
@@ -139,11 +163,19 @@ class Group(NamedTuple):
     why: str = ""
 
     def take(self, which: Selection) -> "Group":
-        """Returns this group with only the segments that `which` selects."""
+        """Returns this group with only some of its segments.
+
+        Args:
+            which: Indices, a boolean mask or a slice, as for a NumPy array.
+        """
         return self.cut(self.segments.take(which))
 
     def cut(self, segments: Segments) -> "Group":
-        """Returns this group with `segments`, which are pieces of its own, in their place."""
+        """Returns this group with other segments.
+
+        Args:
+            segments: Pieces of its own segments, as the methods of `Segments` make them.
+        """
         if self.tokens is None:
             return self._replace(segments=segments)
         tokens = self.tokens[ranges(segments.q_start, segments.q_len)]

@@ -97,6 +97,9 @@ class KVCacheManager:
             v_buffers: The values, with the keys' shapes and strides; or None for a SELFKONLY cache.
             cache_type: What the cache stores. The default is SELF, or SELFKONLY without values.
 
+        Returns:
+            A manager that reads and writes those tensors in place.
+
         Raises:
             InvalidInputError: The tensors disagree, are misaligned, or overlap.
         """
@@ -121,6 +124,9 @@ class KVCacheManager:
     def get_buffers(self, layer_idx: int) -> torch.Tensor | None:
         """Returns a layer's pages, or None if it has no cache.
 
+        Args:
+            layer_idx: The layer.
+
         Returns:
             A writable `[pages, 2 (1 for SELFKONLY), tokens_per_block, kv_heads, head_dim]` view.
 
@@ -140,6 +146,9 @@ class KVCacheManager:
         Args:
             request_ids: The requests, which may be inside a step.
             layer_idx: The layer whose tables are wanted. It is needed only if the layers have different windows.
+
+        Raises:
+            InvalidInputError: `layer_idx` is needed and not given, or names a layer without a cache.
         """
         groups = self._groups(layer_idx)
         if len(groups) > 1:
@@ -148,11 +157,19 @@ class KVCacheManager:
         return [self._ledger.pages(groups[0], record).tolist() for record in records]
 
     def get_num_free_blocks(self, layer_idx: int | None = None) -> int:
-        """Returns the free pages of a layer's pool, or by default of the fullest. Those that can be evicted count."""
+        """Returns the number of free pages in a pool. Those that can be evicted count.
+
+        Args:
+            layer_idx: A layer of that pool. By default it is the pool with the fewest free pages.
+        """
         return min(group.pool.available for group in self._groups(layer_idx))
 
     def num_tokens(self, request_id: RequestId) -> int:
-        """Returns a request's committed tokens, across all ranks. It may be swapped out or inside a step."""
+        """Returns a request's committed tokens, across all ranks.
+
+        Args:
+            request_id: The request, which may be swapped out or inside a step.
+        """
         record = self._ledger.record_of(request_id, STEPPING, SWAPPED)
         return int(self._ledger.tokens[record])
 
@@ -162,6 +179,9 @@ class KVCacheManager:
         Args:
             request_ids: The step's requests, which may be new.
             seq_lens: The tokens that each would bring.
+
+        Returns:
+            False if the step would run out of pages or pass a limit. Nothing changes either way.
         """
         requests = self.core.find(request_ids, known=False)
         new = as_ints(seq_lens, "seq_lens", len(requests.ids))
@@ -203,7 +223,11 @@ class KVCacheManager:
     # Changing requests
 
     def extend(self, request_id: RequestId, num_tokens: int) -> None:
-        """Creates a request or grows it by so many tokens, for an engine that then calls `prepare()`.
+        """Creates or grows a request, for an engine that then calls `prepare()`.
+
+        Args:
+            request_id: The request, which may be new.
+            num_tokens: The tokens to add. They count as cached at once, and never enter the prefix cache.
 
         Raises:
             OutOfPagesError: The pool has too few pages.
@@ -211,7 +235,11 @@ class KVCacheManager:
         self.add_dummy_requests([request_id], [as_int(num_tokens, "num_tokens")])
 
     def add_dummy_requests(self, request_ids: Sequence[RequestId], token_nums: IntsLike) -> None:
-        """Calls `extend` for each request and its number of tokens: for all of them, or for none.
+        """Calls `extend` for several requests: for all of them, or for none.
+
+        Args:
+            request_ids: The requests, which may be new.
+            token_nums: The tokens to add to each.
 
         Raises:
             OutOfPagesError: The pool has too few pages.
@@ -222,7 +250,15 @@ class KVCacheManager:
         self.core.transaction(requests, tokens, tokens).extend()
 
     def fork(self, parent: RequestId, child: RequestId) -> None:
-        """Creates `child` with the history of `parent`. They share pages, and each copies one before writing to it."""
+        """Creates a request with another's history. They share pages, and each copies one before writing to it.
+
+        Args:
+            parent: A known request.
+            child: A new id.
+
+        Raises:
+            InvalidInputError: `child` is in the cache already.
+        """
         beams.fork(self._ledger, self._ledger.record_of(parent), self._ledger.check_new(child))
 
     def reorder(
@@ -247,7 +283,11 @@ class KVCacheManager:
             beams.follow_parents(self._ledger, request_ids, parents)
 
     def rewind(self, request_id: RequestId, num_tokens: int) -> None:
-        """Drops the last `num_tokens` tokens of a request, and their recorded ids.
+        """Drops the last tokens of a request, and their recorded ids.
+
+        Args:
+            request_id: The request.
+            num_tokens: How many tokens to drop.
 
         Raises:
             InvalidInputError: The next token would need pages that a window has released.
@@ -273,11 +313,18 @@ class KVCacheManager:
         speculation.keep_path(self._ledger, self._storage, self._prefixes, record, num_draft, accepted)
 
     def swap_out(self, request_id: RequestId) -> None:
-        """Moves a request to pinned host memory and frees its pages, without waiting for the GPU."""
+        """Moves a request to pinned host memory and frees its pages, without waiting for the GPU.
+
+        Args:
+            request_id: The request. It cannot step until `swap_in` has brought it back.
+        """
         swap.swap_out(self._ledger, self._storage, self._ledger.record_of(request_id))
 
     def swap_in(self, request_id: RequestId) -> None:
         """Brings a swapped request back into pages of its own, without waiting for the GPU.
+
+        Args:
+            request_id: A request that `swap_out` has moved to the host.
 
         Raises:
             OutOfPagesError: The pool has too few pages.
@@ -288,7 +335,11 @@ class KVCacheManager:
         swap.swap_in(self._ledger, self._storage, self._prefixes, record)
 
     def free(self, request_id: RequestId) -> None:
-        """Ends a request, which may be swapped out. Its published pages stay reusable until they are evicted."""
+        """Ends a request. Its published pages stay reusable until they are evicted.
+
+        Args:
+            request_id: The request, which may be swapped out.
+        """
         self._ledger.record_of(request_id, SWAPPED)
         self._ledger.atomically(lambda: self._ledger.remove(as_request_id(request_id)))
 
@@ -309,6 +360,9 @@ class KVCacheManager:
 
         Returns:
             How many leading tokens are cached: whole pages, and never the last token. Feed only the rest.
+
+        Raises:
+            InvalidInputError: The request exists, or the prompt is empty or longer than `max_seq_len`.
         """
         checked_id = self._ledger.check_new(request_id)
         tokens = as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID)
@@ -317,7 +371,15 @@ class KVCacheManager:
         return self._prefixes.admit(checked_id, tokens, namespace)
 
     def match_prefix(self, token_ids: IntsLike, *, namespace: Any = None) -> int:
-        """Returns what `admit` would for the same arguments, without creating a request or delaying an eviction."""
+        """Asks what `admit` would find, without creating a request or delaying an eviction.
+
+        Args:
+            token_ids: The whole prompt.
+            namespace: As for `admit`.
+
+        Returns:
+            How many leading tokens are cached.
+        """
         self._ledger.check_open()
         return self._prefixes.match(as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID), namespace).length
 
@@ -327,6 +389,9 @@ class KVCacheManager:
         Args:
             request_id: A request that `admit` created, or a fork of one. It may be swapped out or inside a step.
             token_ids: The ids that follow those named so far, given before or after the step that caches them.
+
+        Raises:
+            InvalidInputError: Prefixes are reused, and the request did not come from `admit`.
         """
         record = self._ledger.record_of(request_id, STEPPING, SWAPPED)
         tokens = as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID)

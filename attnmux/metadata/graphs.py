@@ -68,7 +68,14 @@ class DecodeGraphs:
         self._had_given_tables = False
 
     def fits(self, num_rows: int) -> bool:
-        """Says whether a step of `num_rows` rows is within the largest of `batch_sizes`."""
+        """Says whether a step is within the largest of `batch_sizes`.
+
+        Args:
+            num_rows: The rows of the step.
+
+        Raises:
+            InvalidInputError: `num_rows` is negative, or is no integer.
+        """
         return as_int(num_rows, "num_rows") <= self.batch_sizes[-1]
 
     def capture(self) -> None:

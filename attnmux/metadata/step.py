@@ -86,7 +86,11 @@ class Step:
         return self.positions[None] if self._given_axes is None else self._given_axes
 
     def follow(self, last: "Step | None") -> None:
-        """Sets `continues` if this is the steady decode step that comes after `last`."""
+        """Sets `continues` if this is a steady decode step. The metadata calls it, and a backend must not.
+
+        Args:
+            last: The step that was loaded before this one, if there is one.
+        """
         if last is None or not isinstance(self.tables, RequestTables):
             return
         if self.tables.continues(last.tables) and self.rows.follows(last.rows):

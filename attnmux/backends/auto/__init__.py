@@ -54,7 +54,11 @@ class AutoAttention(AttentionBackend):
 
     @classmethod
     def delegate(cls, params: PlanParams) -> type[AttentionBackend]:
-        """Returns the first backend that can run such a layer here. `unsupported` must have found no reason."""
+        """Returns the first backend that can run a layer here.
+
+        Args:
+            params: The layer and the call, for which `unsupported` must have found no reason.
+        """
         for backend in _order(params):
             if backend.unsupported(params):
                 continue

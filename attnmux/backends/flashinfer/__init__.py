@@ -40,7 +40,11 @@ class FlashInferAttention(AttentionBackend):
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
-        """Returns the reasons to refuse the layer that `params` describes, beyond a feature that is not listed."""
+        """Returns the reasons to refuse a layer, beyond a feature that is not listed.
+
+        Args:
+            params: The static facts of the layer.
+        """
         reasons = []
         if params.device_type != "cuda":
             reasons.append("it needs tensors on a GPU")
@@ -65,12 +69,24 @@ class FlashInferAttention(AttentionBackend):
 
     @classmethod
     def route(cls, group: Group, step: Step, params: PlanParams) -> list[Group]:
-        """Returns the launches for a group of a step, each with the kernel that is estimated to be the fastest."""
+        """Returns the launches for a group of a step, each with the kernel that is estimated to be the fastest.
+
+        Args:
+            group: Segments that the queries see.
+            step: The step that is being planned.
+            params: The static facts of the layer.
+        """
         return route_step(group, step, params)
 
     @classmethod
     def make_kernel(cls, group: Group, params: PlanParams, device: torch.device) -> Kernel:
-        """Returns a kernel for launches like `group`, of the layer `params` on `device`."""
+        """Returns a kernel for one kind of launch.
+
+        Args:
+            group: One of the groups that `route` returned.
+            params: The static facts of the layer.
+            device: The device of its tensors.
+        """
         from attnmux.backends.flashinfer.mla import LatentKernel
         from attnmux.backends.flashinfer.wrappers import PagedKernel, RaggedKernel
 

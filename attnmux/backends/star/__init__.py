@@ -40,5 +40,9 @@ class StarAttention(AttentionBackend):
 
     @classmethod
     def unsupported(cls, params: PlanParams) -> list[str]:
-        """Returns the reasons why the default inner backend, AUTO, cannot run a layer with these parameters."""
+        """Returns the reasons why the default inner backend, AUTO, cannot run a layer.
+
+        Args:
+            params: The static facts of the layer.
+        """
         return AutoAttention.unsupported(params)

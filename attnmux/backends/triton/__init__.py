@@ -46,7 +46,11 @@ class TritonAttention(AttentionBackend):
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
-        """Returns the reasons to refuse the layer that `params` describes, beyond a feature that is not listed."""
+        """Returns the reasons to refuse a layer, beyond a feature that is not listed.
+
+        Args:
+            params: The static facts of the layer.
+        """
         reasons = []
         has_fp8_cache = params.kv_dtype == torch.float8_e4m3fn
         if params.head_dim > 256 and not params.latent:
@@ -62,12 +66,24 @@ class TritonAttention(AttentionBackend):
 
     @classmethod
     def route(cls, group: Group, step: Step, params: PlanParams) -> list[Group]:
-        """Returns the launches for a group of a step: one for each size of tile, with long rows split by keys."""
+        """Returns the launches for a group of a step: one for each size of tile, with long rows split by keys.
+
+        Args:
+            group: Segments that the queries see.
+            step: The step that is being planned.
+            params: The static facts of the layer.
+        """
         return route_step(group, step, params)
 
     @classmethod
     def make_kernel(cls, group: Group, params: PlanParams, device: torch.device) -> Kernel:
-        """Returns a kernel for launches like `group`, of the layer `params` on `device`."""
+        """Returns a kernel for one kind of launch.
+
+        Args:
+            group: One of the groups that `route` returned.
+            params: The static facts of the layer.
+            device: The device of its tensors.
+        """
         from attnmux.backends.triton.launcher import TritonKernel
 
         return TritonKernel(params, device)
