@@ -148,16 +148,21 @@ def _load(name: str) -> _Loaded:
 
 
 def _backends_that_can(params: PlanParams) -> list[str]:
-    """Names the alternatives in a refusal."""
-    able = []
+    """Names the alternatives in a refusal, with those that can run on this machine first."""
+    available = []
+    unavailable = []
     for name in _entries():
         if name in _WITHOUT_KERNELS:
             continue
         backend, problems = _load(name)
         with suppress(Exception):  # A plug-in's fault must not replace the refusal.
-            if backend is not None and not backend.unsupported(params):
-                able.append(f"{name} (not available here)" if problems else name)
-    return able
+            if backend is None or backend.unsupported(params):
+                continue
+            if problems:
+                unavailable.append(f"{name} (not available here)")
+            else:
+                available.append(name)
+    return available + unavailable
 
 
 alternative_finders.append(_backends_that_can)
