@@ -153,6 +153,7 @@ def _set_queries(source: QuerySource, q: torch.Tensor) -> None:
 
 def _set_epilogue(arguments: Arguments, operands: Operands) -> list[torch.Tensor | None]:
     sinks = operands.inputs.attention_sinks
+    arguments.sink_type = _SINK_TYPES[torch.float32]
     if sinks is not None:
         if sinks.dtype not in _SINK_TYPES:
             sinks = sinks.float()

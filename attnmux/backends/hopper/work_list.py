@@ -27,47 +27,54 @@ class DeviceWorkList:
         self._params = params
         self._device = device
         self._first_items_bytes = _HEADER_BYTES + processors * ITEM.itemsize
-        self._home = allocate(max(_HOME_BYTES, self._first_items_bytes), torch.uint8, device)
+        self._home_bytes = max(_HOME_BYTES, self._first_items_bytes)
+        self._home = allocate(self._home_bytes, torch.uint8, device)
         self.address = self._home.data_ptr()
         self._queue_position = allocate(1, torch.int32, device)
         self._header = WorkList(queue_position=self._queue_position.data_ptr())
+        self._header_bytes = np.frombuffer(memoryview(self._header), np.uint8)
         self._part_capacity = 0
         self._borrowed_bytes = 0
         self._part_buffers: tuple[torch.Tensor, ...] = ()
         self._pages: torch.Tensor | None = None
-        self._long_list: torch.Tensor | None = None
+        self._schedule: Schedule | None = None
+        self._list = self._home
+        self._size = 0
 
     def upload(self, schedule: Schedule, slices_per_item: int, pages: torch.Tensor | None) -> None:
         """Sends a schedule whose items point into `pages`, without waiting for the device."""
-        self._reserve_parts(schedule.num_parts)
-        queries_at = _HEADER_BYTES + schedule.items.nbytes
-        size = queries_at + schedule.queries.nbytes
-        target = self._home
-        if size > len(target):
-            target = torch.empty(size, dtype=torch.uint8, device=self._device)
-
-        header = self._header
-        header.items = target.data_ptr() + _HEADER_BYTES
-        header.queries = target.data_ptr() + queries_at
-        header.pages = None if pages is None else pages.data_ptr()
-        header.queue_length = schedule.num_chains * slices_per_item
-        # Torch recycles a pinned tensor only after its copy has ended, so the host may run ahead.
-        staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
-        host = staging.numpy()
-        host[:_HEADER_BYTES] = np.frombuffer(bytes(header), np.uint8)
-        host[_HEADER_BYTES:queries_at] = schedule.items.view(np.uint8)
-        host[queries_at:] = schedule.queries.view(np.uint8)
-        target[:size].copy_(staging, non_blocking=True)
-        if target is not self._home:
-            self._home[: self._first_items_bytes].copy_(staging[: self._first_items_bytes], non_blocking=True)
+        if schedule is not self._schedule:  # A steady step edits the last one's items, and needs the same room.
+            self._make_room(schedule, slices_per_item)
+        self._header.pages = None if pages is None else pages.data_ptr()
         self._pages = pages
-        self._long_list = target
+
+        # Torch recycles a pinned tensor only after its copy has ended, so the host may run ahead.
+        staging = torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        sections = (self._header_bytes, schedule.items.view(np.uint8), schedule.queries.view(np.uint8))
+        np.concatenate(sections, out=staging.numpy())
+        self._list.copy_(staging, non_blocking=True)
+        if self._size > self._home_bytes:
+            self._home[: self._first_items_bytes].copy_(staging[: self._first_items_bytes], non_blocking=True)
 
     def borrow_parts(self) -> torch.Tensor | None:
         """Memory for one launch's partial results, if they are too many to keep between layers."""
         if not self._borrowed_bytes:
             return None
         return torch.empty(self._borrowed_bytes, dtype=torch.uint8, device=self._device)
+
+    def _make_room(self, schedule: Schedule, slices_per_item: int) -> None:
+        self._schedule = None  # until all of this has succeeded
+        self._reserve_parts(schedule.num_parts)
+        queries_at = _HEADER_BYTES + schedule.items.nbytes
+        self._size = queries_at + schedule.queries.nbytes
+        if self._size > self._home_bytes:
+            self._list = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        else:
+            self._list = self._home[: self._size]
+        self._header.items = self._list.data_ptr() + _HEADER_BYTES
+        self._header.queries = self._list.data_ptr() + queries_at
+        self._header.queue_length = schedule.num_chains * slices_per_item
+        self._schedule = schedule
 
     def _reserve_parts(self, count: int) -> None:
         params = self._params

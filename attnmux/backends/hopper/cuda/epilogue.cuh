@@ -4,27 +4,41 @@
 
 constexpr int OUTPUT_CHUNKS = VALUE_SIZE / 8;
 
-DEVICE float sink_logit(const Arguments &args, int head) {
-  if (args.sink_type == SINKS_FLOAT32) return static_cast<const float *>(args.sink_logits)[head];
-  const u16 bits = static_cast<const u16 *>(args.sink_logits)[head];
-  return args.sink_type == SINKS_BFLOAT16 ? unpack<true>(bits).x : unpack<false>(bits).x;
-}
+// A head's learned sink. Loading and using it are separate steps, so that the load's latency can be hidden.
+struct Sink {
+  u32 bits;
 
-// Completes the softmax of one token and head, given its LSE in base 2. Returns the share that the sink leaves.
-DEVICE float finish_softmax(const Arguments &args, i64 out_row, int head, float lse, bool writes_lse) {
-  float share = 1;
-  if (args.sink_logits != nullptr) {
-    const float sink = sink_logit(args, head) * LOG2_E;
-    const float larger = fmaxf(lse, sink);
-    if (larger != MINUS_INFINITY) {
-      const float keys = exp2_fast(lse - larger);
-      const float total = keys + exp2_fast(sink - larger);
-      share = __fdividef(keys, total);
-      lse = larger + __log2f(total);
+  DEVICE void load(const Arguments &args, int head) {
+    bits = 0xff800000;  // Minus infinity in float32 is the same as no sink.
+    if (args.sink_logits == nullptr) return;
+    if (args.sink_type == SINKS_FLOAT32) {
+      bits = static_cast<const u32 *>(args.sink_logits)[head];
+    } else {
+      bits = static_cast<const u16 *>(args.sink_logits)[head];
     }
   }
-  if (writes_lse && args.lse != nullptr) args.lse[out_row] = lse * LN_2;
-  return share;
+
+  // In base 2.
+  DEVICE float logit(const Arguments &args) const {
+    if (args.sink_type == SINKS_FLOAT32) return __uint_as_float(bits) * LOG2_E;
+    return (args.sink_type == SINKS_BFLOAT16 ? unpack<true>(bits).x : unpack<false>(bits).x) * LOG2_E;
+  }
+};
+
+// What normalises a row whose weights, relative to `base`, add up to `total`. A row without keys gets zeros.
+DEVICE float normaliser(float base, float total, float sink) {
+  return total == 0 ? 0 : __fdividef(1, total + exp2_fast(sink - base));
+}
+
+// Writes the LSE of such a row, if the caller has asked for it.
+DEVICE void write_lse(const Arguments &args, i64 out_row, float base, float total, float sink) {
+  if (args.lse == nullptr) return;
+  float lse = base + __log2f(total);
+  if (sink != MINUS_INFINITY) {
+    const float larger = fmaxf(lse, sink);
+    lse = larger + __log2f(exp2_fast(lse - larger) + exp2_fast(sink - larger));
+  }
+  args.lse[out_row] = lse * LN_2;
 }
 
 // Stores every `STEP`th chunk of a row, from `first_chunk` on.
@@ -79,6 +93,7 @@ DEVICE void transpose_in_quad(Chunk &chunk) {
 struct MyRows {
   Query query[2];
   int head[2];
+  Sink sink[2];
 
   DEVICE MyRows(const Arguments &args, const WorkList &work, const Item &item, int my_pair) {
 #pragma unroll
@@ -88,6 +103,7 @@ struct MyRows {
       const int4 fields = index < item.num_queries ? __ldg(queries + index) : int4{};
       query[row] = {fields.x, fields.y, fields.z, fields.w};
       head[row] = head_of_pair(args, item, my_pair + 8 * row);
+      sink[row].load(args, head[row]);
     }
   }
 };
@@ -103,9 +119,9 @@ DEVICE void write_results(const Arguments &args, const WorkList &work, const MyR
     const bool whole = query.num_parts == 1;
     const i64 index = i64(whole ? query.token : query.part) * args.num_heads + rows.head[row];
     const float total = quad_sum(softmax.total[row]);
-    const float lse = softmax.base[row] + __log2f(total);
-    float factor = total == 0 ? 0 : __fdividef(args.value_scale, total);
-    if (whole) factor *= finish_softmax(args, index, rows.head[row], lse, quad_lane == 0);
+    const float base = softmax.base[row];
+    const float sink = whole ? rows.sink[row].logit(args) : MINUS_INFINITY;  // The merge adds that of a split row.
+    const float factor = args.value_scale * normaliser(base, total, sink);
 
     Chunk chunks[OUTPUT_CHUNKS / 4];
 #pragma unroll
@@ -119,8 +135,9 @@ DEVICE void write_results(const Arguments &args, const WorkList &work, const MyR
     }
     if (whole) {
       store_output<4>(args, index, quad_lane, chunks);
+      if (quad_lane == 0) write_lse(args, index, base, total, sink);
     } else if (query.num_parts > 1) {
-      if (quad_lane == 0) __stwb(work.part_lse + index, lse);
+      if (quad_lane == 0) __stwb(work.part_lse + index, base + __log2f(total));
       store_chunks<4>(work.parts + index * (VALUE_SIZE * 2), quad_lane, chunks);
     }
   }

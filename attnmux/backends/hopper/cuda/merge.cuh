@@ -55,27 +55,29 @@ struct MergedParts {
     }
   }
 
-  DEVICE void write(const Arguments &args, int token, int head) const {
+  DEVICE void write(const Arguments &args, int token, int head, float sink) const {
     const i64 out_row = i64(token) * args.num_heads + head;
-    const float share = finish_softmax(args, out_row, head, peak + __log2f(total), lane_index() % 8 == 0);
-    const float factor = total == 0 ? 0 : __fdividef(share, total);
+    const float factor = normaliser(peak, total, sink);
     Chunk chunks[MERGED_CHUNKS];
 #pragma unroll
     for (int i = 0; i < MERGED_CHUNKS * 8; i += 2) {
       chunks[i / 8].words[i % 8 / 2] = pack<BFLOAT16>(sums[i / 8][i % 8] * factor, sums[i / 8][i % 8 + 1] * factor);
     }
     store_output<8>(args, out_row, lane_index() % 8, chunks);
+    if (lane_index() % 8 == 0) write_lse(args, out_row, peak, total, sink);
   }
 };
 
 // The order is always that of the parts, whichever warp merges.
 DEVICE void merge_parts(const Arguments &args, const WorkList &work, const Query &query, int head) {
+  Sink sink;
+  sink.load(args, head);
   MergedParts merged;
 #pragma unroll 1
   for (int done = 0; done < query.num_parts; done += PARTS_AT_ONCE) {
     merged.add(args, work, i64(query.first_part + done) * args.num_heads + head, query.num_parts - done);
   }
-  merged.write(args, query.token, head);
+  merged.write(args, query.token, head, sink.logit(args));
 }
 
 // Counts this warp's parts as done. Whichever warp brings the last part of a token and head merges them all.

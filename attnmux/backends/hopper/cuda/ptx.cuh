@@ -144,11 +144,6 @@ DEVICE float tanh_fast(float x) {
   return x;
 }
 
-DEVICE float clamp_keeping_nan(float x, float lowest, float highest) {
-  asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(lowest), "f"(highest));
-  return x;
-}
-
 // Four neighbouring lanes, a quad, share each row of a product.
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 1));

@@ -17,22 +17,6 @@ DEVICE float capping_tanh(float x) {
   return fabsf(x) < 0.0625f ? x - x * x * x * (1.f / 3 - x * x * (2.f / 15)) : far_from_zero;
 }
 
-// 2^x on the ordinary arithmetic units, to 13 bits. It gives 0 for minus infinity, and keeps a NaN.
-DEVICE float exp2_by_polynomial(float x) {
-  constexpr float ROUNDER = 0x1.8p23f + 127;  // Adding it leaves round(x), as a biased exponent, in the lowest bits.
-  x = clamp_keeping_nan(x, -127, 128);
-  const float rounded = x + ROUNDER;
-  const float fraction = x - (rounded - ROUNDER);
-  const float power_of_fraction = 1 + fraction * (0.69328295f + fraction * (0.24221125f + fraction * 0.05500903f));
-  return power_of_fraction * __int_as_float(__float_as_int(rounded) << 23);
-}
-
-// With heads of 64, a block's exponentials take as long as its products. So some of them go to other units.
-DEVICE float weight_of(float logit, int element) {
-  if (KEY_SIZE == 64 && element / 4 % 8 == 3) return exp2_by_polynomial(logit);
-  return exp2_fast(logit);
-}
-
 // A word with a bit for each of a thread's columns, in order. Those before `limit` are set.
 DEVICE u32 columns_before(int limit) {
   const int count = max(limit, 0) / 8 * 2 + min(max(limit, 0) % 8, 2);
@@ -110,8 +94,8 @@ struct Softmax {
       const int row = row_of_element(i);
       if (row >= ROWS) continue;
       const float shift = base[row] == MINUS_INFINITY ? 0 : -base[row];
-      const float first = weight_of(fmaf(scores[i], to_logit[row], shift), i);
-      const float second = weight_of(fmaf(scores[i + 1], to_logit[row], shift), i + 1);
+      const float first = exp2_fast(fmaf(scores[i], to_logit[row], shift));
+      const float second = exp2_fast(fmaf(scores[i + 1], to_logit[row], shift));
       sum[row] = i < 4 ? first + second : sum[row] + (first + second);
       weights[i / 2] = pack<MULTIPLIES_BFLOAT16>(first, second);
     }
