@@ -23,7 +23,6 @@ ITEM_COST = 1.0  # Loading an item's queries and writing its results.
 SPLIT_COST = 7  # Splitting a wide tile adds an item, two partial results and their merge.
 _MERGE_COST = 1 / 48  # Merging one part of one pair.
 _MEMORY_MARGIN = 1.1  # A resource counts as full a little before it is.
-_TOLERANCE = 1.03  # The card is limited by power, so a few idle processors let the others run faster.
 
 _FEWEST_BLOCKS = 3  # No piece of a wide tile is shorter.
 _FEWEST_INVARIANT_BLOCKS = 4  # Under batch invariance, no shorter tile is split.
@@ -173,9 +172,9 @@ def _pack(tiles: Ints, work: Work, teams: int, share: float) -> Pieces:
         return small
     blocks = blocks[is_large]
     # A team may go over its share by as much as a split would cost.
-    limit = max(share, (blocks + ITEM_COST).sum() / teams) * _TOLERANCE + SPLIT_COST
+    limit = max(share, (blocks + ITEM_COST).sum() / teams) + SPLIT_COST
     large = _split_equally(tiles[is_large], blocks, int(limit - ITEM_COST + 0.5))
-    limit = max(share, (large.num_blocks + ITEM_COST).sum() / teams) * _TOLERANCE + SPLIT_COST
+    limit = max(share, (large.num_blocks + ITEM_COST).sum() / teams) + SPLIT_COST
     return _in_turn(_fill_teams(large, teams, limit), small)
 
 

@@ -68,11 +68,11 @@ struct Barrier {
     return complete;
   }
 
-  // Waits until the phase of this parity is complete.
+  // Waits until the phase of this parity is complete. The long time limit lets the warp sleep, where it would spin.
   DEVICE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
         "@!done bra again; }" ::"r"(shared_address(this)),
         "r"(parity)
         : "memory");

@@ -29,11 +29,18 @@ DEVICE void store_new_keys(const Arguments &args, Shared &shared) {
     for (int turn = 0; turn < 4; turn++) {
       char *my_target = slot < 0 ? nullptr : address_of(args.pool[turn / 2], divide_into_pages(args, slot), head);
       const uint4 *chunks = reinterpret_cast<const uint4 *>(shared.rows_to_store[turn]);
-      for_my_chunks<ROW_BYTES>([&](int row) { return pointer_of_lane(my_target, turn % 2 * 16 + row); },
-                               [&](char *target, int row, int chunk) {
-                                 const uint4 data = chunks[row * ROW_BYTES / 16 + chunk];
-                                 if (target != nullptr) __stcs(reinterpret_cast<uint4 *>(target) + chunk, data);
-                               });
+      // Eight lanes store a row. The loop stays rolled, which keeps this warp within its few registers.
+#pragma unroll 1
+      for (int rows_done = 0; rows_done < 16; rows_done += 4) {
+        const int row = rows_done + lane_index() / 8;
+        uint4 *target = reinterpret_cast<uint4 *>(pointer_of_lane(my_target, turn % 2 * 16 + row));
+#pragma unroll
+        for (int first_chunk = 0; first_chunk < ROW_BYTES / 16; first_chunk += 8) {
+          const int chunk = first_chunk + lane_index() % 8;
+          const uint4 data = chunks[row * ROW_BYTES / 16 + chunk];
+          if (target != nullptr) __stcs(target + chunk, data);
+        }
+      }
     }
   }
 }
