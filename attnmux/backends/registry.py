@@ -17,9 +17,9 @@ logger = logging.getLogger(__name__)
 _GROUP = "attnmux.backends"
 _BUILT_IN = {
     "AUTO": "auto:AutoAttention",
-    "HOPPER": "hopper:HopperAttention",
     "FLASHINFER": "flashinfer:FlashInferAttention",
     "TRITON": "triton:TritonAttention",
+    "HOPPER": "hopper:HopperAttention",
     "VANILLA": "vanilla:VanillaAttention",
     "STAR": "star:StarAttention",
 }

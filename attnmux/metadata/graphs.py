@@ -2,7 +2,7 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -44,7 +44,7 @@ class DecodeGraphs:
         self,
         metadata: AttentionMetadata,
         run: Callable[..., torch.Tensor],
-        inputs: Sequence[torch.Tensor],
+        inputs: Iterable[torch.Tensor],
         batch_sizes: Sequence[int] | None = None,
         max_draft_tokens: int = 0,
     ) -> None:
@@ -52,8 +52,9 @@ class DecodeGraphs:
             raise InvalidInputError("DecodeGraphs needs metadata with a kv_cache_manager")
         if not callable(run):
             raise InvalidInputError(f"run must be a function of the metadata and the inputs, got {run!r:.80}")
-        if not isinstance(inputs, Sequence):
+        if isinstance(inputs, torch.Tensor) or not isinstance(inputs, Iterable):
             raise InvalidInputError(f"inputs must be a list of tensors, got a {type(inputs).__name__}")
+        inputs = list(inputs)
         _check_tensors(inputs)
         self._tokens_per_row = 1 + as_int(max_draft_tokens, "max_draft_tokens", 0, metadata.max_num_tokens - 1)
         self.batch_sizes = _choose_sizes(metadata, batch_sizes, self._tokens_per_row)

@@ -36,7 +36,11 @@ class HopperAttention(AttentionBackend):
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
-        """Returns the reasons to refuse a layer, beyond the features that HOPPER doesn't list."""
+        """Returns the reasons to refuse a layer, beyond a feature that is not listed.
+
+        Args:
+            params: The static facts of the layer.
+        """
         reasons = []
         sizes = (params.head_dim, params.v_head_dim)
         if params.device_type != "cuda":
@@ -51,7 +55,15 @@ class HopperAttention(AttentionBackend):
 
     @classmethod
     def make_batch_kernel(cls, params: PlanParams, device: torch.device) -> BatchKernel:
-        """Compiles or loads the variant for such layers, and returns the kernel that plans and launches it."""
+        """Compiles or loads the variant for such layers, and returns the kernel that plans and launches it.
+
+        Args:
+            params: The static facts of the layers.
+            device: The device of their tensors.
+
+        Raises:
+            BackendUnavailableError: NVRTC could not compile the variant.
+        """
         from attnmux.backends.hopper.kernel import HopperKernel
 
         return HopperKernel(params, device)

@@ -21,6 +21,8 @@ _DIGEST_BYTES = 32
 
 
 class Compiled(NamedTuple):
+    """What NVRTC made of a variant."""
+
     cubin: bytes
     log: str  # The assembler's report of registers, spills and serialised products.
 

@@ -21,6 +21,8 @@ _MOST_QUERY_ELEMENTS = 8 * 2**32  # The kernel counts their chunks of 8 in 32 bi
 
 
 class HopperKernel(BatchKernel):
+    """Plans each step on the host, uploads its work list, and launches the variant that the layers need."""
+
     applies_epilogue = True
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:

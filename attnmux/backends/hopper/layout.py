@@ -38,6 +38,8 @@ TensorMap = c_ubyte * 128
 
 
 class WorkList(Structure):
+    """The header of a step's work, with the addresses of its parts."""
+
     _fields_ = (
         ("items", c_void_p),
         ("queries", c_void_p),
@@ -52,6 +54,8 @@ class WorkList(Structure):
 
 
 class Source(Structure):
+    """Keys or values, in a pool of pages or among the call's inputs."""
+
     _fields_ = (
         ("map", TensorMap),
         ("base", c_void_p),
@@ -66,6 +70,8 @@ class Source(Structure):
 
 
 class QuerySource(Structure):
+    """A call's queries."""
+
     _fields_ = (
         ("base", c_void_p),
         ("token_chunks", c_uint32),
@@ -74,6 +80,8 @@ class QuerySource(Structure):
 
 
 class Arguments(Structure):
+    """The one parameter of a launch."""
+
     _fields_ = (
         ("pool", Source * 2),
         ("inputs", Source * 2),

@@ -82,7 +82,6 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
 
   float scores[MY_SCORES] = {};
   u32 weights[MY_SCORES / 2] = {};
-  u32 early_weights[MY_SCORES / 2] = {};
   float output[MY_OUTPUTS] = {};
   const QueryMatrix query_matrix(queries);
   const u32 last_reader_of_queries = QUERIES_IN_REGISTERS ? first_block : last_block;
@@ -100,17 +99,9 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   // What the next turn needs is worked out while the products run.
   ValueMatrix values(shared.block<VALUES>(first_block));
   bool values_ready = false;
-  auto look_at_next_values = [&](u32 block) {
-    values = ValueMatrix(shared.block<VALUES>(block + 1));
-    values_ready = !needs_fence(block + 1) && value_pipe.is_ready(block + 1);
-  };
-  auto start_next_scores = [&](u32 block) {
-    const KeyMatrix next_keys(shared.block<KEYS>(block + 1));
-    wait_for_block(key_pipe, block + 1);
-    start_scores(scores, query_matrix, next_keys);
-  };
   wait_for_products<0>();
   pin(scores);
+  // Each pass must wait for all its products. The assembler reuses the registers of one that runs into the next pass.
 #pragma unroll 1
   for (u32 block = first_block;; block++, start += BLOCK_KEYS) {
     key_pipe.finish_reading(block, readers);
@@ -120,36 +111,24 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
       if (CUSTOM_MASK || start < clear_begin || start + BLOCK_KEYS > clear_end) {
         apply_masks(scores, args, item, my_pair, start);
       }
-      softmax.weigh(scores, args.soft_cap, SOFTMAX_BEGINS_EARLY ? early_weights : weights);
+      softmax.weigh(scores, args.soft_cap, weights, output, block == first_block);
     }
-    if constexpr (SOFTMAX_BEGINS_EARLY) {  // The weighted sum of the block before is still running.
-      wait_for_products<0>();
-      pin(output);
-      pin(weights);
-      if (block != first_block) value_pipe.finish_reading(block - 1, readers);
-#pragma unroll
-      for (int i = 0; i < MY_SCORES / 2; i++) weights[i] = early_weights[i];
-    }
-    softmax.rescale(output);
 
     if (!values_ready) wait_for_block(value_pipe, block);
     wait_for_turn(warpgroup, wide);
     if (block == last_block) break;
-    if constexpr (SOFTMAX_BEGINS_EARLY) {
-      start_next_scores(block);
-      start_weighted_sum(output, weights, values);
-      look_at_next_values(block);
-      wait_for_products<1>();
-    } else {
-      start_weighted_sum(output, weights, values);
-      start_next_scores(block);
-      pass_turn(warpgroup, wide);
-      wait_for_products<1>();
-      value_pipe.finish_reading(block, readers);
-      look_at_next_values(block);
-      wait_for_products<0>();
-      pin(output);
-    }
+    start_weighted_sum(output, weights, values);
+    if constexpr (FP8_CACHE) pass_turn(warpgroup, wide);  // early, since the next keys may still be converting
+    const KeyMatrix next_keys(shared.block<KEYS>(block + 1));
+    wait_for_block(key_pipe, block + 1);
+    start_scores(scores, query_matrix, next_keys);
+    if constexpr (!FP8_CACHE) pass_turn(warpgroup, wide);
+    wait_for_products<1>();
+    value_pipe.finish_reading(block, readers);
+    values = ValueMatrix(shared.block<VALUES>(block + 1));
+    values_ready = !needs_fence(block + 1) && value_pipe.is_ready(block + 1);
+    wait_for_products<0>();
+    pin(output);
     pin(scores);
   }
 

@@ -60,8 +60,6 @@ struct Softmax {
   float base[2] = {MINUS_INFINITY, MINUS_INFINITY};  // until the row has seen a key
   float total[2] = {0, 0};                           // of this thread's columns
   bool lacks_a_base = true;                          // whether any row of the warp does
-  bool overflowed = false;                           // whether the last block moved a base of the warp
-  float fade[2];                                     // what that move makes of the earlier weights
 
   DEVICE void apply_cap(float (&scores)[MY_SCORES], float cap) const {
     const float inverse = __fdividef(1, cap);
@@ -69,29 +67,23 @@ struct Softmax {
     for (int i = 0; i < MY_SCORES; i++) scores[i] = capping_tanh(scores[i] * (scale[row_of_element(i)] * inverse));
   }
 
-  // Turns a block's scores into its weights. The output must then go through `rescale`.
-  DEVICE void weigh(const float (&scores)[MY_SCORES], float cap, u32 (&weights)[MY_SCORES / 2]) {
+  // Turns a block's scores into its weights, and rescales `output` if a base moves.
+  DEVICE void weigh(const float (&scores)[MY_SCORES], float cap, u32 (&weights)[MY_SCORES / 2],
+                    float (&output)[MY_OUTPUTS], bool first_block) {
     const float to_logit[2] = {(SOFT_CAP ? cap : scale[0]) * LOG2_E, (SOFT_CAP ? cap : scale[1]) * LOG2_E};
     float sum[2] = {0, 0};
 #pragma unroll 1
-    for (overflowed = false;; overflowed = true) {
-      if (lacks_a_base || overflowed) move_bases(scores, to_logit, sum);
+    for (bool again = false;; again = true) {
+      if (lacks_a_base || again) move_bases(scores, to_logit, sum, output, first_block);
       if (has_second_rows) {
         exponentiate<2>(scores, to_logit, weights, sum);
       } else {
         exponentiate<1>(scores, to_logit, weights, sum);
       }
-      if (overflowed || !__any_sync(WHOLE_WARP, fmaxf(sum[0], sum[1]) > LARGEST_SUM)) break;
+      if (again || !__any_sync(WHOLE_WARP, fmaxf(sum[0], sum[1]) > LARGEST_SUM)) break;
     }
     total[0] += sum[0];
     total[1] += sum[1];
-  }
-
-  // Brings what the earlier blocks gave to the present bases.
-  DEVICE void rescale(float (&output)[MY_OUTPUTS]) const {
-    if (!overflowed) return;
-#pragma unroll
-    for (int i = 0; i < MY_OUTPUTS; i++) output[i] *= fade[row_of_element(i)];
   }
 
   template <int ROWS>
@@ -110,7 +102,9 @@ struct Softmax {
   }
 
   // Each row decides by its own numbers alone, so that its bits don't depend on the rest of the tile.
-  DEVICE void move_bases(const float (&scores)[MY_SCORES], const float (&to_logit)[2], const float (&sum)[2]) {
+  DEVICE void move_bases(const float (&scores)[MY_SCORES], const float (&to_logit)[2], const float (&sum)[2],
+                         float (&output)[MY_OUTPUTS], bool first_block) {
+    float fade[2];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       float even = scores[2 * row];
@@ -127,5 +121,8 @@ struct Softmax {
       total[row] *= fade[row];
     }
     lacks_a_base = __any_sync(WHOLE_WARP, fminf(base[0], base[1]) == MINUS_INFINITY);
+    if (first_block) return;
+#pragma unroll
+    for (int i = 0; i < MY_OUTPUTS; i++) output[i] *= fade[row_of_element(i)];
   }
 };

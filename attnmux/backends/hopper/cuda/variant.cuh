@@ -31,10 +31,6 @@ constexpr int CONVERTER_REGISTERS = 32;
 // Queries that stay in registers spare shared memory a fifth of its traffic. Other variants have no room for them.
 #define QUERIES_IN_REGISTERS (KEY_SIZE <= 128 && !FP8_CACHE)
 
-// With heads of 64 the softmax takes longer than the other warpgroup's products, so it also overlaps its own weighted
-// sum of the block before. That takes a second set of weights, for which larger heads have no room.
-constexpr bool SOFTMAX_BEGINS_EARLY = KEY_SIZE == 64 && QUERIES_IN_REGISTERS;
-
 // Keys and values take the same way through the kernel, so arrays of two hold what belongs to each.
 enum Operand { KEYS, VALUES };
 
