@@ -1,4 +1,4 @@
-"""Prints the workloads' table from the JSON of `benchmarks.attention`, and draws its chart. Needs matplotlib."""
+"""Prints the workloads' table and draws its chart, from a run of `benchmarks.attention` with FA3. Needs matplotlib."""
 
 import argparse
 import json
@@ -9,46 +9,57 @@ from typing import Any
 
 from benchmarks.workloads import WORKLOADS, Workload
 
-COLOURS = {"FLASHINFER": "#0072b2", "TRITON": "#e69f00", "AUTO": "#009e73"}
+BACKENDS = ("FLASHINFER", "TRITON", "AUTO")
+COLOURS = {"stock": "#999999", "AUTO": "#009e73"}
 
 
 def batch(workload: Workload) -> str:
     return " + ".join(f"{count} x ({new}, {total})" for (new, total), count in Counter(workload.rows).items())
 
 
+def floor(workload: Workload, ceilings: dict[str, float]) -> str:
+    memory = workload.bytes_read / ceilings["bytes_per_us"]
+    compute = workload.flops / ceilings["flops_per_us"]
+    if memory > compute:
+        return f"{memory:,.0f} memory"
+    return f"{compute:,.0f} compute"
+
+
 def table(results: dict[str, Any]) -> str:
-    ceilings, rows = results["ceilings"], results["workloads"]
+    rows = results["workloads"]
+    columns = ("stock", *BACKENDS)
     lines = [
-        f"| Workload | Rows x (new, total tokens) | Floor | Stock | {' | '.join(COLOURS)} |",
-        "|---|---|" + "--:|" * 5,
+        ["Workload", "Rows x (new, total tokens)", "Floor", "FA3", "Stock", *BACKENDS],
+        ["---", "---", *["--:"] * 6],
     ]
     for name, times in rows.items():
-        memory = WORKLOADS[name].bytes_read / ceilings["bytes_per_us"]
-        compute = WORKLOADS[name].flops / ceilings["flops_per_us"]
-        floor = f"{max(memory, compute):,.0f} {'memory' if memory > compute else 'compute'}"
-        cells = [f"{times[backend]:,.1f} ({times['stock'] / times[backend]:.2f}x)" for backend in COLOURS]
-        lines.append(f"| {name} | {batch(WORKLOADS[name])} | {floor} | {times['stock']:,.1f} | {' | '.join(cells)} |")
-    means = [geometric_mean(times["stock"] / times[backend] for times in rows.values()) for backend in COLOURS]
-    return "\n".join([*lines, f"| **Geometric mean** | | | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |"])
+        workload = WORKLOADS[name]
+        cells = [f"{times[column]:,.1f} ({times['FA3'] / times[column]:.2f}x)" for column in columns]
+        lines.append([name, batch(workload), floor(workload, results["ceilings"]), f"{times['FA3']:,.1f}", *cells])
+    means = [geometric_mean(times["FA3"] / times[column] for times in rows.values()) for column in columns]
+    lines.append(["**Geometric mean**", "", "", "", *(f"**{mean:.2f}x**" for mean in means)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = results["workloads"]
-    figure = Figure(figsize=(7.5, 6.5), layout="constrained")
+    figure = Figure(figsize=(7.5, 6), layout="constrained")
     axes = figure.subplots()
-    for i, (backend, colour) in enumerate(COLOURS.items()):
-        gains = [times["stock"] / times[backend] - 1 for times in rows.values()]
-        axes.barh([row + (i - 1) * 0.27 for row in range(len(rows))], gains, 0.27, left=1, color=colour, label=backend)
+    labels = {"stock": "stock FlashInfer", "AUTO": "attnmux"}
+    for index, (column, colour) in enumerate(COLOURS.items()):
+        gains = [times["FA3"] / times[column] - 1 for times in rows.values()]
+        places = [row + (index - 0.5) * 0.4 for row in range(len(rows))]
+        axes.barh(places, gains, 0.4, left=1, color=colour, label=labels[column])
     axes.set_xscale("log")
-    ticks = [0.7, 1, 1.5, 2, 3, 4, 6]
+    ticks = [0.2, 0.5, 0.7, 1, 1.5, 2, 4, 7]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
     axes.set_yticks(range(len(rows)), list(rows))
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel(f"Speed relative to stock FlashInfer, {results['card']}")
+    axes.set_xlabel(f"Speed relative to FlashAttention-3, {results['card']}")
     axes.legend()
     figure.savefig(path, dpi=100)
 
@@ -59,6 +70,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("docs/performance.png"))
     args = parser.parse_args()
     results = json.loads(args.json.read_text())
+    if not all("FA3" in times for times in results["workloads"].values()):
+        parser.error(f"{args.json} has no FA3 column; install vLLM or set ATTNMUX_FA3_LIBRARY, and run it again")
     print(table(results))
     chart(results, args.chart)
 
