@@ -145,6 +145,11 @@ def test_one_kv_cache_params_cannot_describe_two_caches():
         graphs.step([0], torch.zeros(1), kv_cache_params=KVCacheParams(True, [0], [[0]]))
 
 
+def test_the_examples_of_the_inputs_may_come_from_a_generator():
+    graphs = DecodeGraphs(make_metadata(make_cache()), lambda _, x: x + 1, (torch.zeros(1) for _ in range(1)))
+    assert graphs.step([0], torch.ones(1)).tolist() == [2]
+
+
 def test_a_row_must_not_overwrite_its_own_history():
     engine = OwnPages()
     engine.run([0], [8], [[0, 1]])

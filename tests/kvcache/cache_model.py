@@ -1,0 +1,191 @@
+"""What each request of the cache's state machine must hold, and the checked calls that its rules are made of."""
+
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import attnmux
+from tests.kvcache.interrupts import Interrupt, interrupt_after
+
+LAYERS = 2
+
+
+def key_after(*inputs):
+    return zlib.crc32(repr(inputs).encode()) % 2**22 + 1  # exact in float32
+
+
+class Way(NamedTuple):
+    """How a step runs the model. The window and the scale are the first layer's rule."""
+
+    window: int | None
+    scale: float = 1.0
+    weights: int = 0
+    layers: tuple[int, ...] = (0, 1)
+
+
+@dataclass
+class Request:
+    namespace: str | None
+    admitted: bool = True
+    tokens: list[int] = field(default_factory=list)
+    keys: list[tuple] = field(default_factory=list)  # in each layer, or None where that layer was skipped
+    ahead: list[int] = field(default_factory=list)  # named, but not yet fed
+    named: int = 0
+    peak: int = 0  # the greatest length at which a window may have released pages
+    swapped: bool = False
+    reused: int = 0
+    hit_weights: int | None = 0  # with which the reused tokens were computed; None once beams have traded tokens
+
+    def append(self, tokens, way):
+        for token in tokens:
+            before = self.keys[-1] if self.keys else (self.namespace, None)
+            first = key_after(before[0], int(token), way.weights)
+            seen = min(way.window or 10**6, len(self.keys) + 1)
+            keys = first, key_after(before[1], first, seen, way.scale)
+            self.keys.append(tuple(key if layer in way.layers else None for layer, key in enumerate(keys)))
+            self.tokens.append(token)
+        self.ahead, self.peak = self.ahead[len(tokens) :], max(self.peak, len(self.tokens))
+
+    def may_continue(self, way):
+        """Whether a step may go on from here. Straight after a hit, it must be one that would give the same keys.
+
+        None means that the cache may decide either way.
+        """
+        if not 0 < len(self.tokens) <= self.reused:
+            return True
+        if self.hit_weights is None:
+            return None
+        return keys_of(self.namespace, self.tokens, way._replace(weights=self.hit_weights, layers=(0, 1))) == self.keys
+
+    def truncate(self, length):
+        del self.tokens[length:], self.keys[length:]
+        self.ahead, self.named = [], min(self.named, length)
+        self.reused = min(self.reused, length)
+
+    def copy(self):
+        return replace(self, tokens=self.tokens[:], keys=self.keys[:], ahead=self.ahead[:])
+
+    def fork(self):
+        child = self.copy()
+        child.truncate(len(child.tokens))
+        return child
+
+    def next_tokens(self, count, rng):
+        return (self.ahead + (rng.random(count) < 0.3).astype(int).tolist())[:count]
+
+
+def keys_of(namespace, tokens, way):
+    request = Request(namespace)
+    request.append(tokens, way)
+    return request.keys
+
+
+class CheckedCalls:
+    """Calls on the machine's `cache`, which may be interrupted or refused, compared with its `requests`."""
+
+    def ready(self):
+        return [name for name, request in self.requests.items() if not request.swapped]
+
+    def pick(self, rng, most=1):
+        names = self.ready()
+        return [names[i] for i in rng.permutation(len(names))[: rng.integers(1, most + 1)]]
+
+    def add(self, request):
+        self.count += 1
+        self.requests[self.count] = request
+        return self.count
+
+    def snapshot(self):
+        tables = [self.cache.get_batch_cache_indices(self.ready(), layer) for layer in range(LAYERS)]
+        return tables, [self.cache.get_num_free_blocks(layer) for layer in range(LAYERS)]
+
+    def outline(self):
+        """What shows whether an interrupted call has happened."""
+        lengths = {
+            name: self.cache.num_tokens(name) for name in [*range(self.count + 2), "filler"] if name in self.cache
+        }
+        return lengths, self.cache.stats().num_swapped
+
+    def call(self, action, outline=None):
+        """Runs an action, interrupted if that is due. One that has then not happened is run again."""
+        num_lines, self.lines_to_interrupt = self.lines_to_interrupt, None
+        if num_lines is not None:
+            outline = outline or self.outline
+            before = outline()
+            with suppress(Interrupt), interrupt_after(num_lines):
+                action()
+                return
+            self.cache.check_integrity()
+            if outline() != before:
+                return
+        action()
+
+    def attempt(self, action, *errors, outline=None):
+        """Whether the action worked. If not, it must have changed nothing."""
+        before = self.snapshot(), self.cache.stats()
+        try:
+            self.call(action, outline)
+        except (attnmux.OutOfPagesError, *errors) as error:
+            assert not isinstance(error, attnmux.OutOfPagesError) or error.needed > error.free
+            assert (self.snapshot(), self.cache.stats()) == before
+            return False
+        return True
+
+    def write(self, keys, metadata, way, **options):
+        calls = [(self.first_layers[way.scale], way.window), (self.second_layer, self.windows[1])]
+        for i in way.layers:
+            layer, window = calls[i]
+            k = torch.tensor([key[i] for key in keys], dtype=torch.float32).view(-1, 1)
+            layer(k * 0, k, -k, metadata, attention_window_size=window, **options)
+
+    def grown(self, names, lens, rng, way):
+        after, keys = {}, []
+        for name, count in zip(names, lens, strict=True):
+            after[name] = request = self.requests[name].copy()
+            request.append(request.next_tokens(count, rng), way)
+            keys += request.keys[len(request.keys) - count :]
+        return after, keys
+
+    def is_refused(self, names, way, run):
+        """Runs layers, which must be refused exactly if they would continue a prefix that another rule wrote."""
+        verdicts = [self.requests[name].may_continue(way) for name in names if name in self.requests]
+        try:
+            run()
+        except attnmux.InvalidInputError as error:
+            assert "reused prefix" in str(error) and not all(verdicts)
+            return True
+        assert False not in verdicts or 0 not in way.layers
+        return False
+
+    def run_step(self, names, lens, keys, way, **options):
+        def step():
+            with self.metadata.step(names, lens):
+                self.write(keys, self.metadata, way, **options)
+
+        if not self.cache.can_step(names, lens):
+            assert not self.attempt(step)
+            return False
+        return not self.is_refused(names, way, lambda: self.call(step))
+
+    def refusals(self, request, count):
+        """Only a rewind beyond `max_rewind_tokens` may be refused."""
+        deep = any(self.windows) and request.peak - (len(request.tokens) - count) > self.max_rewind
+        return [attnmux.InvalidInputError] * deep
+
+    def holds(self, name, keys):
+        t = np.arange(len(keys))
+        for layer, (window, pool) in enumerate(zip(self.windows, self.pools, strict=True)):
+            (pages,) = self.cache.get_batch_cache_indices([name], layer)
+            assert len(pages) == -(-len(keys) // self.page)
+            page = np.array(pages, int)[t // self.page]
+            held = page >= 0
+            assert held[(t < self.sinks) | (t > len(keys) - (window or 10**6))].all()
+            expected = np.array([key[layer] or 0 for key in keys])
+            held &= expected != 0  # What a skipped layer holds is anyone's guess.
+            if pool[page, :, t % self.page][held].tolist() != (expected[held, None] * [1, -1]).tolist():
+                return False
+        return True
