@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,14 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # must be set before Triton is imported
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // int(workers)))
+
+
+@pytest.fixture
+def torch_modes_restored():
+    """An interrupt inside torch's own `inference_mode` leaves a guard, which sets the modes whenever it is freed."""
+    with torch.inference_mode(False):
+        yield
+        gc.collect()
 
 
 def pytest_collection_modifyitems(items):

@@ -20,6 +20,8 @@ import attnmux
 from tests.helpers import make_cache, make_metadata
 from tests.kvcache.cache_model import LAYERS, CheckedCalls, Request, Way, keys_of
 
+pytestmark = pytest.mark.usefixtures("torch_modes_restored")
+
 PROMPTS = ([0] * 14, [0] * 6 + [1] * 8, [1, 0] * 7)  # few, so that prefixes meet
 seeds = st.integers(0, 2**16).map(np.random.default_rng)
 

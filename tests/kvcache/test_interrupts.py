@@ -14,6 +14,8 @@ from attnmux.kvcache.provenance import LayerWrite, Rule, ShardReport, StepReport
 from tests.helpers import make_cache
 from tests.kvcache.interrupts import Interrupt, interrupt_after
 
+pytestmark = pytest.mark.usefixtures("torch_modes_restored")
+
 CAUSAL, TREE = Rule(publishes=True), Rule(mask="custom", publishes_paths=True)
 PAGE = 2
 PROMPT = list(range(12))

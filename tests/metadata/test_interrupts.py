@@ -18,7 +18,10 @@ from attnmux import CacheType, InvalidInputError
 from attnmux.kvcache.transaction import Transaction
 from tests.helpers import make_cache, make_metadata
 
-pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning"),
+    pytest.mark.usefixtures("torch_modes_restored"),
+]
 
 LAYER = attnmux.VanillaAttention(0, 2, 8)
 
@@ -81,11 +84,14 @@ def interrupt_at(count, action, package):
             raise KeyboardInterrupt
         return trace
 
+    def run():
+        yield action()  # A generator has its own record of the error being handled, which tracing can leave set.
+
     previous = sys.gettrace()
     gc.disable()  # Nothing may wait for the collector, and no stray finalizer may take the interrupt.
     sys.settrace(trace)
     try:
-        action()
+        next(run())
     except KeyboardInterrupt as interrupt:
         return interrupt
     except LookupError:

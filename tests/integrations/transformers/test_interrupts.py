@@ -9,6 +9,8 @@ from attnmux.integrations.transformers import PagedModel
 from tests.integrations.transformers.models import random_tokens, tiny
 from tests.kvcache.interrupts import Interrupt, interrupt_after
 
+pytestmark = pytest.mark.usefixtures("torch_modes_restored")
+
 
 @pytest.mark.parametrize("call", ["fork", "free"])
 def test_an_interrupted_call_keeps_the_two_caches_alike(call):
