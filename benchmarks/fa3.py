@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from attnmux.arrays import indptr
 from attnmux.ops.write import appender
 from benchmarks.case import Case, Run
 
@@ -63,7 +64,7 @@ def _run(case: Case, splits: int) -> Run:
         q = q.to(w.kv_dtype)
         descale = torch.ones(len(case.new), w.kv_heads, device="cuda")
     batch = {
-        "cu_seqlens_q": _on_device(np.concatenate([[0], case.new.cumsum()])),
+        "cu_seqlens_q": _on_device(indptr(case.new)),
         "seqused_k": _on_device(case.totals),
         "max_seqlen_q": int(case.new.max()),
         "max_seqlen_k": int(case.totals.max()),

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from benchmarks.attention import BACKENDS
 from benchmarks.workloads import WORKLOADS, Workload
 
-BACKENDS = ("FLASHINFER", "TRITON", "AUTO")
 COLOURS = {"stock": "#999999", "AUTO": "#009e73"}
 
 

@@ -8,8 +8,6 @@ constexpr int MY_OUTPUTS = VALUE_SIZE / 2;
 
 DEVICE constexpr int row_of_element(int i) { return i / 2 % 2; }
 
-DEVICE constexpr int column_of_element(int i) { return i / 4 * 8 + i % 2; }
-
 // The fast tanh is good to 11 bits, which float16 would show where a score nears the cap.
 DEVICE float capping_tanh(float x) {
   if (BFLOAT16) return tanh_fast(x);
