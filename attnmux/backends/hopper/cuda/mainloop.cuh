@@ -19,26 +19,30 @@ using QueryMatrix = Matrix<KEY_SIZE * 2>;
 using KeyMatrix = Matrix<KEY_SIZE * 2>;
 using ValueMatrix = Matrix<VALUE_SIZE * 2>;
 
-DEVICE void start_scores(float (&scores)[MY_SCORES], const QueryMatrix &queries, KeyMatrix keys) {
+// These two take the keys of a block from `first_key` on, two for each of a thread's scores.
+template <int COUNT>
+DEVICE void start_scores(float (&scores)[COUNT], const QueryMatrix &queries, KeyMatrix keys, int first_key = 0) {
   begin_products();
-  multiply_transposed<BLOCK_KEYS, false>(scores, queries.from(0, 0), keys.from(0, 0));
+  multiply_transposed<2 * COUNT, false>(scores, queries.from(0, 0), keys.from(first_key, 0));
 #pragma unroll
   for (int column = 16; column < KEY_SIZE; column += 16) {
-    multiply_transposed<BLOCK_KEYS, true>(scores, queries.from(0, column), keys.from(0, column));
+    multiply_transposed<2 * COUNT, true>(scores, queries.from(0, column), keys.from(first_key, column));
   }
   commit_products();
 }
 
-DEVICE void start_weighted_sum(float (&output)[MY_OUTPUTS], u32 (&weights)[MY_SCORES / 2], ValueMatrix values) {
+template <int WORDS>
+DEVICE void start_weighted_sum(float (&output)[MY_OUTPUTS], u32 (&weights)[WORDS], ValueMatrix values,
+                               int first_key = 0) {
   constexpr int COLUMNS = VALUE_SIZE < 128 ? VALUE_SIZE : 128;
   pin(output);
   pin(weights);
   begin_products();
 #pragma unroll
-  for (int key = 0; key < BLOCK_KEYS; key += 16) {
+  for (int key = 0; key < 4 * WORDS; key += 16) {
 #pragma unroll
     for (int column = 0; column < VALUE_SIZE; column += COLUMNS) {
-      multiply_add<COLUMNS>(output + column / 2, weights + key / 4, values.from(key, column));
+      multiply_add<COLUMNS>(output + column / 2, weights + key / 4, values.from(first_key + key, column));
     }
   }
   commit_products();
@@ -80,8 +84,6 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   // Only converted queries need this barrier. But with it the assembler keeps the loop's counters in uniform registers.
   if constexpr (FP8_CACHE) sync_at(OWN_BARRIER + warpgroup, 128);
 
-  float scores[MY_SCORES] = {};
-  u32 weights[MY_SCORES / 2] = {};
   float output[MY_OUTPUTS] = {};
   const QueryMatrix query_matrix(queries);
   const u32 last_reader_of_queries = QUERIES_IN_REGISTERS ? first_block : last_block;
@@ -95,6 +97,64 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
 
   key_pipe.wait_to_read(first_block);
   fence_for_tensor_cores();
+#if HALVES
+  constexpr int HALF = BLOCK_KEYS / 2;
+  float scores[2][MY_SCORES / 2] = {};
+  u32 weights[2][MY_SCORES / 4] = {};
+  auto weigh = [&](int half) {
+    if (pairs_left_for_warp > 0) {
+      if constexpr (SOFT_CAP) softmax.apply_cap(scores[half], args.soft_cap);
+      if (CUSTOM_MASK || start < clear_begin || start + HALF > clear_end) {
+        apply_masks(scores[half], args, item, my_pair, start);
+      }
+      softmax.weigh(scores[half], args.soft_cap, weights[half]);
+    }
+    pin(weights[half]);
+    start += HALF;
+  };
+  auto finish = [&](int half) {
+    wait_for_products<0>();
+    pin(output);
+    pin(scores[half]);
+    pin(weights[half]);
+    softmax.rescale(output);
+  };
+  const KeyMatrix first_keys(shared.block<KEYS>(first_block));
+  start_scores(scores[0], query_matrix, first_keys, 0);
+  start_scores(scores[1], query_matrix, first_keys, HALF);
+  wait_for_products<1>();
+  pin(scores[0]);
+  shared.query_pipe.finish_reading(n, readers);
+  weigh(0);
+  wait_for_products<0>();
+  pin(scores[1]);
+#pragma unroll 1
+  for (u32 block = first_block; block != last_block; block++) {
+    key_pipe.finish_reading(block, readers);
+    const ValueMatrix values(shared.block<VALUES>(block));
+    const KeyMatrix next_keys(shared.block<KEYS>(block + 1));
+    wait_for_block(value_pipe, block);
+    wait_for_block(key_pipe, block + 1);
+    start_weighted_sum(output, weights[0], values, 0);
+    start_scores(scores[0], query_matrix, next_keys, 0);
+    weigh(1);
+    finish(0);
+    start_weighted_sum(output, weights[1], values, HALF);
+    start_scores(scores[1], query_matrix, next_keys, HALF);
+    weigh(0);
+    finish(1);
+    value_pipe.finish_reading(block, readers);
+  }
+  key_pipe.finish_reading(last_block, readers);
+  const ValueMatrix values(shared.block<VALUES>(last_block));
+  wait_for_block(value_pipe, last_block);
+  start_weighted_sum(output, weights[0], values, 0);
+  weigh(1);
+  finish(0);
+  start_weighted_sum(output, weights[1], values, HALF);
+#else
+  float scores[MY_SCORES] = {};
+  u32 weights[MY_SCORES / 2] = {};
   start_scores(scores, query_matrix, KeyMatrix(shared.block<KEYS>(first_block)));
   // What the next turn needs is worked out while the products run.
   ValueMatrix values(shared.block<VALUES>(first_block));
@@ -111,7 +171,8 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
       if (CUSTOM_MASK || start < clear_begin || start + BLOCK_KEYS > clear_end) {
         apply_masks(scores, args, item, my_pair, start);
       }
-      softmax.weigh(scores, args.soft_cap, weights, output, block == first_block);
+      softmax.weigh(scores, args.soft_cap, weights);
+      softmax.rescale(output);
     }
 
     if (!values_ready) wait_for_block(value_pipe, block);
@@ -133,6 +194,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   }
 
   start_weighted_sum(output, weights, values);
+#endif
   pass_turn(warpgroup, wide);
   if (!wide) arrive_at(HANDOVER_BARRIER + warpgroup, 256);
   const MyRows rows(args, shared.work, item, my_pair);
