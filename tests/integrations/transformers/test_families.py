@@ -5,6 +5,7 @@ import torch
 
 from attnmux import CacheType
 from attnmux.integrations.transformers import PagedModel
+from tests.integrations.transformers.life_cycle import check_life_cycle
 from tests.integrations.transformers.models import (
     assert_logits,
     eager_logits,
@@ -51,6 +52,11 @@ def check(model, reference, steps=STEPS, **options):
 def test_float32(family):
     model = tiny(family)
     check(model, model, tokens_per_block=4)
+
+
+@pytest.mark.parametrize("family", DECODERS + MASK_ONLY)
+def test_a_requests_whole_life(family):
+    check_life_cycle(tiny(family))
 
 
 @pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS)
