@@ -16,10 +16,11 @@ import torch
 
 import attnmux
 from benchmarks.case import WITHOUT_SINKS, Case
+from benchmarks.changing import MIXES, time_changing, time_sharing
 from benchmarks.cold_start import time_cold_start
 from benchmarks.fa3 import fa3_runs, with_best_fa3
 from benchmarks.timing import gpu_times, save
-from benchmarks.workloads import OTHER_LAYERS, WORKLOADS, Workload, even, random_workload
+from benchmarks.workloads import OTHER_LAYERS, WIDE_HEADS, WORKLOADS, Workload, even, random_workload
 
 BACKENDS = ["FLASHINFER", "TRITON", "AUTO"]
 Rows = Iterator[tuple[str, dict[str, float]]]  # the first time in a row is the baseline
@@ -87,7 +88,7 @@ def features() -> Rows:
 
     for heads in (16, 128):
         for new in (1, 4):
-            yield f"MLA, {heads} heads, {new} new", dict(reversed(time_latent(heads, new).items()))
+            yield f"MLA, {heads} heads, {new} new", time_latent(heads, new, ["FLASHINFER"])
     short, long = Case(WORKLOADS["decode-64x4k"]), Case(Workload("window", even(64, 1, 32768), window=4096))
     for backend in BACKENDS:
         times = [case.time({backend: case.ours(backend)})[backend] for case in (short, long)]
@@ -112,6 +113,26 @@ def host() -> Rows:
         yield f"forward, {name}", time_forward(name, BACKENDS)
 
 
+def changing() -> Rows:
+    for name, mix in MIXES.items():
+        yield name, time_changing(mix, BACKENDS)
+
+
+def sharing() -> Rows:
+    yield "step of 2,560 rows, AUTO", time_sharing("AUTO")
+
+
+def wide() -> Rows:
+    from benchmarks.latent import time_latent
+
+    limits = ceilings()
+    for workload in WIDE_HEADS:
+        floor = max(workload.bytes_read / limits["bytes_per_us"], workload.flops / limits["flops_per_us"])
+        case = Case(workload)
+        yield workload.name, {"floor": floor, **case.time({"AUTO": case.ours("AUTO")}, rounds=10)}
+    yield "MLA, 16 heads", time_latent(heads=16, new=1, backends=["FLASHINFER", "TRITON"])
+
+
 def cold_start() -> Rows:
     yield "AUTO", {name: seconds * 1e6 for name, seconds in time_cold_start().items()}
 
@@ -131,7 +152,10 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "layouts": layouts,
     "graphs": graph_metadata,
     "features": features,
+    "wide": wide,
     "host": host,
+    "changing": changing,
+    "sharing": sharing,
     "cold": cold_start,
 }
 

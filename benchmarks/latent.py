@@ -1,5 +1,7 @@
 """MLA generation, with RoPE and the cache write, beside FlashInfer's bare MLA kernel."""
 
+from functools import partial
+
 import flashinfer
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ MLA = attnmux.MLAParams(1536, 512, 64, 128, 128)
 ROPE = attnmux.PositionalEmbeddingParams("rope_gptj", attnmux.RopeParams(64))
 
 
-def time_latent(heads: int, new: int) -> dict[str, float]:
+def time_latent(heads: int, new: int, backends: list[str]) -> dict[str, float]:
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
@@ -29,8 +31,17 @@ def time_latent(heads: int, new: int) -> dict[str, float]:
         kv_cache_params=attnmux.KVCacheParams(True, [LENGTH - new] * ROWS, tables),
     )
     metadata.prepare()
-    layers = [attnmux.FlashInferAttention(i, heads, 576, mla_params=MLA, pos_embd_params=ROPE) for i in range(LAYERS)]
-    scale = layers[0].softmax_scale
+    stacks = {
+        name: [
+            attnmux.get_attention_backend(name)(i, heads, 576, mla_params=MLA, pos_embd_params=ROPE)
+            for i in range(LAYERS)
+        ]
+        for name in backends
+    }
+    scale = stacks[backends[0]][0].softmax_scale
+
+    def run_stack(layers: list[attnmux.AttentionBackend]) -> list[torch.Tensor]:
+        return [layer(q, None, None, metadata, latent_cache=latent, q_pe=q_pe) for layer in layers]
 
     angles = torch.arange(LENGTH - new, LENGTH).repeat(ROWS)[:, None] * 1e4 ** (-torch.arange(32).double() / 32)
     turned = torch.view_as_complex(q_pe.double().unflatten(2, (32, 2))) * (1j * angles.cuda()).exp()[:, None]
@@ -42,10 +53,9 @@ def time_latent(heads: int, new: int) -> dict[str, float]:
         **{"num_heads": heads, "head_dim_ckv": 512, "head_dim_kpe": 64, "page_size": PAGE, "causal": new > 1},
         **{"sm_scale": scale, "q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16},
     )
-    runs = {
-        "FLASHINFER": lambda: [layer(q, None, None, metadata, latent_cache=latent, q_pe=q_pe) for layer in layers],
-        "bare kernel": lambda: [wrapper.run(query=rotated, kv_cache=pool[:, :, 0]) for pool in pools],
-    }
+    runs = {name: partial(run_stack, layers) for name, layers in stacks.items()}
+    run_stack(stacks[backends[0]])  # This stores the new tokens, which the bare kernel only reads.
+    runs = {"bare kernel": lambda: [wrapper.run(query=rotated, kv_cache=pool[:, :, 0]) for pool in pools], **runs}
     for name, run in runs.items():
         out, keys = run()[0][-new:], pools[0][torch.from_numpy(tables[-1]).cuda()].flatten(0, 1)
         expected = reference_attention(rotated[-new:], keys, keys[..., :512], scale=scale)[0]

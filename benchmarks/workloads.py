@@ -72,6 +72,15 @@ OTHER_LAYERS = [
     for name, shape in _OTHER_LAYERS.items()
     for phase, rows in (("decode", even(32, 1, 4096)), ("prefill", even(1, 4096, 4096)))
 ]
+WIDE_HEADS = [
+    Workload("32/4 x 512, decode", even(32, 1, 4096), kv_heads=4, head_dim=512),
+    Workload("32/4 x 512, prefill", even(1, 4096, 4096), kv_heads=4, head_dim=512),
+]
+
+
+def log_normal(rng: np.random.Generator, count: int, median: int, most: int, sigma: float = 1.1) -> np.ndarray:
+    """Lengths as a server meets them: most are short, and a few very long."""
+    return np.clip(rng.lognormal(np.log(median), sigma, count), 2, most).astype(int)
 
 
 def random_workload(seed: int) -> Workload:
@@ -81,7 +90,7 @@ def random_workload(seed: int) -> Workload:
     kind = ("decode", "mixed", "verify", "prefill", "turns")[seed % 5]
 
     def lengths(count: int, median: int, most: int) -> list[int]:
-        return np.clip(rng.lognormal(np.log(median), 1.1, count), 2, most).astype(int).tolist()
+        return log_normal(rng, count, median, most).tolist()
 
     cached = lengths(int(2 ** rng.uniform(1, 7.5)), 1200, 65536)
     if kind == "prefill":
