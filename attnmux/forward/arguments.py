@@ -42,6 +42,8 @@ class Arguments:
     out_scale: float | torch.Tensor | None = None
     output: torch.Tensor | None = None
     return_lse: bool = False
+    rotary_cos_sin: torch.Tensor | None = None
+    use_bidirectional_spans: bool = True
     backend_tensors: dict[str, torch.Tensor] | None = None  # Those of the backend's `tensor_names`.
 
     def by_name(self) -> dict[str, object]:

@@ -214,13 +214,15 @@ class AttentionBackend(LayerSpec):
         out_scale: float | torch.Tensor | None = None,
         output: torch.Tensor | None = None,
         return_lse: bool = False,
+        rotary_cos_sin: torch.Tensor | None = None,
+        use_bidirectional_spans: bool = True,
         **tensors: torch.Tensor | None,
     ) -> Result:
         """Appends the new keys and values to the cache, then attends. It never modifies its inputs.
 
         Args:
             q: The step's queries, packed as `[tokens, heads * head_dim]` or `[tokens, heads, head_dim]`. If `k` and `v`
-                are None, it is the fused `[Q | K | V]`.
+                are None, it is the fused `[Q | K | V]`, except in a layer with a `kv_source_layer`.
             k: The new keys, packed likewise.
             v: The new values.
             metadata: The prepared step.
@@ -237,6 +239,9 @@ class AttentionBackend(LayerSpec):
             out_scale: Multiplies the output, and makes it FP8. It is a number or a tensor of one element.
             output: A tensor to fill and return, in place of a new one.
             return_lse: Whether to return the log-sum-exp too.
+            rotary_cos_sin: `[tokens, rope.dim]`: each token's cosines and then its sines, in place of those that the
+                layer would compute.
+            use_bidirectional_spans: False keeps the call causal within the step's `bidirectional_spans`.
             **tensors: The backend's own tensors, which it lists in `tensor_names`.
 
         Returns:
@@ -268,6 +273,8 @@ class AttentionBackend(LayerSpec):
             out_scale,
             output,
             return_lse,
+            rotary_cos_sin,
+            use_bidirectional_spans,
         )
         if tensors:
             arguments.backend_tensors = self._check_backend_tensors(tensors)

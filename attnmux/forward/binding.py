@@ -13,6 +13,8 @@ from attnmux.forward.executor import LaunchPlan
 from attnmux.forward.layer import LayerSpec
 from attnmux.forward.plan import BatchPlan, Plan
 from attnmux.forward.ranks import RankMerge
+from attnmux.forward.scales import HeadScales, common_scale, head_scales
+from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.provenance import Rule
 from attnmux.kvcache.views import LayerLayout
 from attnmux.metadata.metadata import AttentionMetadata
@@ -48,16 +50,25 @@ class Binding:
     Attributes:
         plan: The attention plan.
         rule: What the cache records about the pages that this call writes.
-        layout: Where the cache stores the layer, or None without a cache.
+        k_scale: The scale of the cached keys, as the kernels take it.
+        v_scale: That of the values.
+        head_scales: What makes up for those two, where the heads have scales of their own.
+        shapes_pages: Whether the cache's contents depend on this layer. They do not if it writes nothing and no layer
+            that writes comes after it.
+        layout: Where the cache stores the layer's keys and values, or None without a cache.
         v_pool: The values that kernels read. In a latent cache they are the start of each entry.
-        append: Stores keys and values that need no rotation and no bias.
-        rotary: The step's RoPE angles.
+        append: Stores keys and values that need no rotation, no bias and no scale for each head.
+        rotary: The step's RoPE angles, unless the call brings its own.
         sink_rotary: With StreamingLLM, the angles at which queries meet the sink tokens.
         rank_merge: The exchange with the other ranks that share the contexts.
     """
 
     plan: Plan
     rule: Rule
+    k_scale: float
+    v_scale: float
+    head_scales: HeadScales
+    shapes_pages: bool = True
     layout: LayerLayout | None = None
     v_pool: torch.Tensor | None = None
     append: Append | None = None
@@ -73,44 +84,84 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
     manager = metadata.kv_cache_manager
     if manager is None or step.tables is None:
         layout = None
-        params = call_params.without_cache(params)
+        params = call_params.without_cache(params, layer)
     else:
-        layout = manager.core.layout(layer.layer_idx)
-        if layout is None:
-            raise InvalidInputError(f"layer_idx={layer.layer_idx} has no cache: its num_kv_heads there is None")
+        layout = _layout(layer, manager)
         params = call_params.with_cache(params, layer, manager, layout)
-    params = _with_ranks(replace(params, graph=metadata.is_cuda_graph), setup, metadata.mapping)
+    if metadata.core.shape is not None:
+        params = call_params.with_graph(params, getattr(metadata.core, "any_batch", False))
+    params = _with_ranks(params, setup, metadata.mapping)
     params = choose_backend(setup.runner, params)
 
     plans = metadata.core.plans
     plan = plans.get_or_create(params, lambda: _new_plan(params, step.device))
-    binding = Binding(plan=plan, rule=_rule(layer, setup, plan, arguments), layout=layout)
-    if layout is not None:
-        if layout.v is None:
-            binding.v_pool = layout.k[..., : layer.v_head_dim]
-        else:
-            binding.v_pool = layout.v
-            binding.append = appender(layout.k, layout.v, layer.k_scale, layer.v_scale)
+    binding = Binding(
+        plan=plan,
+        rule=_rule(layer, setup, plan, arguments),
+        k_scale=common_scale(layer.k_scale),
+        v_scale=common_scale(layer.v_scale),
+        head_scales=head_scales(layer.k_scale, layer.v_scale, params.group_size, step.device),
+    )
+    if manager is not None and layout is not None:
+        _bind_pools(binding, layer, manager, layout)
 
     rope = layer.rope
-    if rope:
+    if rope and arguments.rotary_cos_sin is None:
         binding.rotary = plans.get_or_create((rope, None), lambda: RotaryTable(rope, None, step.device))
         if params.sink_tokens and params.window:
             last = params.window - 1  # A query meets the sink tokens as if it stood no further than this.
             binding.sink_rotary = plans.get_or_create((rope, last), lambda: RotaryTable(rope, last, step.device))
 
     mapping = metadata.mapping
-    if params.star and (mapping.cp_size > 1 or mapping.cp_group is not None):
+    if params.star and _has_other_ranks(mapping):
         binding.rank_merge = plans.get_or_create(
             (RankMerge, params.input_type), lambda: RankMerge(mapping, params.input_type, step.device, params.graph)
         )
     return binding
 
 
+def _layout(layer: LayerSpec, manager: KVCacheManager) -> LayerLayout:
+    """Finds where the cache stores the keys and values that the layer attends to."""
+    layout = manager.core.layout(layer.layer_idx)
+    source = layer.kv_source_layer
+    if source is None:
+        if layout is None:
+            raise InvalidInputError(f"layer_idx={layer.layer_idx} has no cache: its num_kv_heads there is None")
+        return layout
+    if layout is not None:
+        raise InvalidInputError(
+            f"layer {layer.layer_idx} has a kv_source_layer and writes nothing, so its num_kv_heads in the cache "
+            "must be None"
+        )
+    source_layout = manager.core.layout(source) if source < manager.num_layers else None
+    if source_layout is None:
+        raise InvalidInputError(f"kv_source_layer={source} is not a layer that the cache stores")
+    return source_layout
+
+
+def _bind_pools(binding: Binding, layer: LayerSpec, manager: KVCacheManager, layout: LayerLayout) -> None:
+    binding.layout = layout
+    binding.v_pool = layout.k[..., : layer.v_head_dim] if layout.v is None else layout.v
+    if layer.kv_source_layer is not None:
+        later_layers = range(layer.layer_idx + 1, manager.num_layers)
+        binding.shapes_pages = any(manager.core.layout(later) is not None for later in later_layers)
+    elif layout.v is not None:
+        binding.append = appender(layout.k, layout.v, binding.k_scale, binding.v_scale)
+
+
+def _has_other_ranks(mapping: Mapping) -> bool:
+    return mapping.cp_size > 1 or mapping.cp_group is not None
+
+
 def _with_ranks(params: PlanParams, setup: LayerSetup, mapping: Mapping) -> PlanParams:
     if params.cross:  # Every rank holds all of the encoder's keys.
         return params
     if setup.star:
+        if params.any_batch and _has_other_ranks(mapping):
+            raise UnsupportedError(
+                "STAR across ranks cannot run in a graph that is sized by tokens, since the number of tokens that the "
+                "ranks exchange changes from step to step"
+            )
         return replace(params, star=star_config(mapping))
     if mapping.cp_size > 1:
         raise UnsupportedError(f"{setup.runner.name} cannot attend across cp_size={mapping.cp_size} ranks; STAR can")
@@ -132,9 +183,12 @@ def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments)
         "pos_embd_params": layer.pos_embd_params,
         "k_scale": layer.k_scale,
         "v_scale": layer.v_scale,
+        "kv_source_layer": layer.kv_source_layer,
+        "ignores_spans": plan.params.ignores_spans,
         # These tensors are weights, and whoever changes weights resets the prefix cache. Their presence is the rule.
         "attention_sinks": arguments.attention_sinks is not None,
         "qkv_bias": arguments.qkv_bias is not None,
+        "rotary_cos_sin": arguments.rotary_cos_sin is not None,
     }
     # Backends compute the same, and so share pages, unless options or a route that may hide keys set one apart.
     if setup.options:

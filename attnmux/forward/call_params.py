@@ -47,8 +47,12 @@ def with_call(params: PlanParams, layer: LayerSpec, arguments: Arguments, cross:
     mask = _mask(arguments.attention_mask, cross)
     input_type = _input_type(arguments.attention_input_type)
     window = optional_size(arguments.attention_window_size, "attention_window_size")
+    use_spans = arguments.use_bidirectional_spans
+    if not isinstance(use_spans, bool):
+        raise InvalidInputError(f"use_bidirectional_spans must be a bool, got {use_spans!r:.80}")
     params = replace(
         params,
+        ignores_spans=not use_spans,
         dtype=q.dtype,
         device_type=q.device.type,
         cross=cross,
@@ -63,11 +67,25 @@ def with_call(params: PlanParams, layer: LayerSpec, arguments: Arguments, cross:
         raise UnsupportedError(f"no backend runs sink_token_length with the {mask} mask; it needs the causal")
     if window and params.sink_tokens >= window:
         raise InvalidInputError(f"attention_window_size={window} must exceed sink_token_length={params.sink_tokens}")
+    if arguments.rotary_cos_sin is not None:
+        _check_own_angles(params, layer)
     return params
 
 
-def without_cache(params: PlanParams) -> PlanParams:
+def with_graph(params: PlanParams, any_batch: bool) -> PlanParams:
+    """Adds that the metadata is a graph's. `any_batch` says that it is sized by tokens."""
+    if any_batch and params.input_type != AttentionInputType.mixed:
+        raise UnsupportedError(
+            f"a graph that is sized by tokens takes no call with attention_input_type={params.input_type}, since the "
+            "number of such tokens changes from step to step; give all the rows to one call"
+        )
+    return replace(params, graph=True, any_batch=any_batch)
+
+
+def without_cache(params: PlanParams, layer: LayerSpec) -> PlanParams:
     """Adds that the step has no cache."""
+    if layer.kv_source_layer is not None:
+        raise InvalidInputError("kv_source_layer needs a KV cache")
     if params.quantized:
         raise InvalidInputError("quant_config needs a KV cache")
     if params.latent == "generation":
@@ -84,6 +102,7 @@ def with_cache(params: PlanParams, layer: LayerSpec, manager: KVCacheManager, la
             f"enable_block_reuse: {layer.rope.scale_type} RoPE rotates a prefix according to its request's length"
         )
     _check_cache_keeps_window(params, layer, layout)
+    params = _without_idle_rules(params, manager.max_seq_len)
     # MLA's context layer writes the cache, but attends to its inputs.
     kv_dtype = params.dtype if layer.latent == "context" else manager.dtype
     return replace(
@@ -93,6 +112,16 @@ def with_cache(params: PlanParams, layer: LayerSpec, manager: KVCacheManager, la
         page_size=manager.tokens_per_block,
         pool_steps=layout.steps,
     )
+
+
+def _without_idle_rules(params: PlanParams, max_seq_len: int) -> PlanParams:
+    """Drops a window or a chunk that no request can outgrow, so that it changes neither the backend nor the route."""
+    # StreamingLLM also limits the position at which a query meets the sink tokens, and `position_ids` may be anything.
+    if params.window and params.window >= max_seq_len and not params.sink_tokens:
+        params = replace(params, window=None)
+    if params.chunk and params.chunk >= max_seq_len:
+        params = replace(params, chunk=None)
+    return params
 
 
 def _bias(layer: LayerSpec) -> Literal["alibi", "relative"] | None:
@@ -117,6 +146,15 @@ def _input_type(given: object) -> AttentionInputType:
     if not isinstance(given, str) or given not in list(AttentionInputType):
         raise InvalidInputError(f"attention_input_type must be an AttentionInputType, got {given!r:.80}")
     return AttentionInputType(given)
+
+
+def _check_own_angles(params: PlanParams, layer: LayerSpec) -> None:
+    if layer.rope is None:
+        raise InvalidInputError("rotary_cos_sin needs a layer whose pos_embd_params say which values to rotate")
+    if params.sink_tokens:
+        raise UnsupportedError(
+            "no backend runs rotary_cos_sin with sink_token_length: queries meet the sink tokens at other angles"
+        )
 
 
 def _check_cross(params: PlanParams, layer: LayerSpec) -> None:
@@ -149,8 +187,13 @@ def _check_cache_shape(layer: LayerSpec, manager: KVCacheManager, layout: LayerL
     stored = tuple(layout.k.shape[2:])
     if stored != expected:
         raise InvalidInputError(
-            f"layer {layer.layer_idx} of the cache has num_kv_heads and head_dim {stored}, "
+            f"layer {layer.cache_layer} of the cache has num_kv_heads and head_dim {stored}, "
             f"expected {expected} like the layer"
+        )
+    if layout.v is not None and layout.v.shape[3] != layer.v_head_dim:
+        raise InvalidInputError(
+            f"layer {layer.cache_layer} of the cache has v_head_dim={layout.v.shape[3]}, "
+            f"expected {layer.v_head_dim} like the layer"
         )
 
 
@@ -171,6 +214,6 @@ def _check_cache_keeps_window(params: PlanParams, layer: LayerSpec, layout: Laye
         return
     if not params.window or params.window > layout.window or params.sink_tokens > layout.sinks:
         raise InvalidInputError(
-            f"layer {layer.layer_idx} of the cache keeps a window of {layout.window} and {layout.sinks} sink tokens, "
+            f"layer {layer.cache_layer} of the cache keeps a window of {layout.window} and {layout.sinks} sink tokens, "
             f"got attention_window_size={params.window} and sink_token_length={layer.sink_token_length}"
         )

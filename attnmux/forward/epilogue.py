@@ -1,4 +1,4 @@
-"""What follows attention: the merge across ranks, the learned sinks, the FP8 output and the caller's `output`."""
+"""What follows attention: the merge across ranks, the learned sinks, the scales and the caller's `output`."""
 
 import torch
 
@@ -24,6 +24,7 @@ class Epilogue:
         self._arguments = arguments
         self._shape = shape
         self._writes_in_place = False
+        self._head_factors = binding.head_scales.out_factors
         self._rank_merge = None
         if binding.rank_merge is not None and binding.rank_merge.num_tokens:
             self._rank_merge = binding.rank_merge
@@ -39,7 +40,7 @@ class Epilogue:
         scale = None
         if arguments.out_scale is not None:
             scale = as_out_scale(arguments.out_scale, device)
-            kernels_apply_it &= plan.applies_out_scale
+            kernels_apply_it &= plan.applies_out_scale and self._head_factors is None
         if arguments.output is not None:
             check_output(arguments.output, shape, output_dtype(arguments), device)
 
@@ -73,6 +74,8 @@ class Epilogue:
                 self._rank_merge.merge(out, lse, tag)
             if self._sinks is not None:
                 lse = _add_sinks(out, lse, self._sinks)
+        if self._head_factors is not None:
+            out.mul_(self._head_factors)
         if self._scale is not None:
             out = _scale_to_fp8(out, self._scale)
 

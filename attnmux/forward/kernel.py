@@ -148,6 +148,8 @@ class BatchKernel(ABC):
     Attributes:
         applies_epilogue: Whether `run` honours `Inputs.attention_sinks` and `Operands.out_scale`. It gets neither when
             its result must first be merged with those of other ranks.
+        takes_any_groups: Whether a captured `run` reads its work from the device, so that under a graph `plan` may get
+            the same varying groups as in an eager step, with the padding left out.
         writes_cache: Whether `run` can store this step's keys and values itself; `plan` may set it for each step. It is
             asked to, through `Operands.slots`, whenever they need no rotation and no bias.
         reads_inputs: Whether `run` reads this step's keys and values from `Inputs.k` and `Inputs.v`; `plan` may set it
@@ -156,6 +158,7 @@ class BatchKernel(ABC):
     """
 
     applies_epilogue: ClassVar[bool] = False
+    takes_any_groups: ClassVar[bool] = False
     writes_cache: bool = False
     reads_inputs: bool = False
 

@@ -10,7 +10,8 @@ import torch
 from attnmux.arrays import as_int
 from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantConfig
 from attnmux.configs.rope import RopeParams
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.forward.scales import Scale
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_HEADS = 4096
@@ -26,8 +27,9 @@ class LayerSpec:
     head_dim: int
     v_head_dim: int
     quant_config: QuantConfig | None
-    k_scale: float
-    v_scale: float
+    kv_source_layer: int | None
+    k_scale: Scale
+    v_scale: Scale
     softmax_scale: float
     logits_soft_cap: float | None
     pos_embd_params: PositionalEmbeddingParams | None
@@ -45,6 +47,8 @@ class LayerSpec:
         head_dim: int,
         num_kv_heads: int | None = None,
         *,
+        v_head_dim: int | None = None,
+        kv_source_layer: int | None = None,
         quant_config: QuantConfig | None = None,
         q_scaling: float | None = None,
         softmax_scale: float | None = None,
@@ -65,7 +69,11 @@ class LayerSpec:
                 generation layer.
             num_kv_heads: The key and value heads, a divisor of `num_heads`. By default there are as many as query
                 heads, or one in MLA's generation layer.
-            quant_config: The 8-bit type of the cache, and the scales of its keys and values.
+            v_head_dim: The size of a value or output head. By default it is `head_dim`, or what `mla_params` says.
+            kv_source_layer: Another layer of the cache, whose keys and values this one attends to. It then takes only
+                queries, and writes nothing.
+            quant_config: The 8-bit type of the cache, and the scales of its keys and values, for all KV heads or for
+                each.
             q_scaling: Makes the factor on the logits `1 / (q_scaling * sqrt(head_dim))`. The default is 1.
             softmax_scale: That factor itself, in place of `q_scaling`.
             pos_embd_params: The position encoding that the layer applies: RoPE, ALiBi or T5's relative bias.
@@ -96,7 +104,8 @@ class LayerSpec:
         self.head_dim = as_int(head_dim, "head_dim", 1, _MAX_HEAD_DIM)
         self.latent = _latent_phase(self)
         self.num_kv_heads = _num_kv_heads(self, num_kv_heads)
-        self.v_head_dim = _v_head_dim(self)
+        self.v_head_dim = _v_head_dim(self, v_head_dim)
+        self.kv_source_layer = _kv_source_layer(self, kv_source_layer)
         if self.rope and self.rope.dim > self.head_dim:
             raise InvalidInputError(f"rope.dim={self.rope.dim} exceeds head_dim={self.head_dim}")
 
@@ -104,9 +113,14 @@ class LayerSpec:
         self.logits_soft_cap = _positive(logits_soft_cap, "logits_soft_cap") if logits_soft_cap else None
         self.sink_token_length = 0 if sink_token_length is None else as_int(sink_token_length, "sink_token_length")
         self.attention_chunk_size = optional_size(attention_chunk_size, "attention_chunk_size")
-        self.k_scale = quant_config.k_scale if quant_config else 1.0
+        self.k_scale = _scale(self, quant_config.k_scale, "k_scale") if quant_config else 1.0
         self.v_scale = _v_scale(self)
         self._finish_init(options)
+
+    @property
+    def cache_layer(self) -> int:
+        """The layer of the cache that holds its keys and values."""
+        return self.layer_idx if self.kv_source_layer is None else self.kv_source_layer
 
     def _finish_init(self, options: dict[str, Hashable]) -> None:
         """Lets `AttentionBackend` continue the constructor without repeating its arguments."""
@@ -169,12 +183,25 @@ def _num_kv_heads(layer: LayerSpec, given: int | None) -> int:
     return count
 
 
-def _v_head_dim(layer: LayerSpec) -> int:
-    if layer.mla_params is None:
-        return layer.head_dim
-    if layer.latent == "context":
-        return layer.mla_params.v_head_dim
-    return layer.mla_params.kv_lora_rank
+def _v_head_dim(layer: LayerSpec, given: int | None) -> int:
+    mla = layer.mla_params
+    if mla is None:
+        return layer.head_dim if given is None else as_int(given, "v_head_dim", 1, _MAX_HEAD_DIM)
+    size = mla.v_head_dim if layer.latent == "context" else mla.kv_lora_rank
+    if given is not None and as_int(given, "v_head_dim") != size:
+        raise InvalidInputError(f"v_head_dim is {given}, expected {size} in MLA's {layer.latent} phase")
+    return size
+
+
+def _kv_source_layer(layer: LayerSpec, given: int | None) -> int | None:
+    if given is None:
+        return None
+    source = as_int(given, "kv_source_layer")
+    if source == layer.layer_idx:
+        raise InvalidInputError(f"kv_source_layer must be another layer than layer_idx={layer.layer_idx}")
+    if layer.latent:
+        raise UnsupportedError("no backend runs a layer that has both mla_params and a kv_source_layer")
+    return source
 
 
 def _softmax_scale(layer: LayerSpec, softmax_scale: float | None, q_scaling: float | None) -> float:
@@ -189,8 +216,22 @@ def _softmax_scale(layer: LayerSpec, softmax_scale: float | None, q_scaling: flo
     return 1 / (divisor * math.sqrt(head_dim))
 
 
-def _v_scale(layer: LayerSpec) -> float:
-    v_scale = layer.quant_config.v_scale if layer.quant_config else 1.0
+def _scale(layer: LayerSpec, given: Scale, name: str) -> Scale:
+    """Scales that are the same for all heads become one number, which costs a call nothing."""
+    if not isinstance(given, tuple):
+        return given
+    num_heads = 1 if layer.latent else layer.num_kv_heads
+    if len(given) not in (1, num_heads):
+        raise InvalidInputError(
+            f"{name} has {len(given)} entries, expected one, or one for each of this rank's {num_heads} KV heads"
+        )
+    if len(set(given)) == 1:
+        return given[0]
+    return given
+
+
+def _v_scale(layer: LayerSpec) -> Scale:
+    v_scale = _scale(layer, layer.quant_config.v_scale, "v_scale") if layer.quant_config else 1.0
     if not layer.latent:
         return v_scale
     if v_scale not in (1, layer.k_scale):

@@ -12,6 +12,7 @@ from attnmux.forward.choice import check_possible
 from attnmux.forward.epilogue import Epilogue
 from attnmux.forward.kernel import Inputs, InputsWithExtras, Operands
 from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec, optional_size
+from attnmux.forward.sources import check_source_has_written
 from attnmux.forward.store import Projections, store_keys, store_latents
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.step import Step
@@ -58,8 +59,11 @@ class ForwardPath:
         plan = binding.plan
 
         # Nothing is written until everything has been checked.
-        for prefix in plan.reused_prefixes:
-            prefix.check(layer.layer_idx, binding.rule)
+        if plan.reused_prefixes and binding.shapes_pages:
+            for prefix in plan.reused_prefixes:
+                prefix.check(layer.layer_idx, binding.rule)
+        if layer.kv_source_layer is not None and metadata.core.transaction is not None:
+            check_source_has_written(layer, binding, step)
         mask = bias = epilogue = None
         if arguments.attention_mask_data is not None or plan.params.mask == "custom":
             mask = custom_mask(arguments.attention_mask_data, plan, step)
@@ -70,6 +74,7 @@ class ForwardPath:
             or arguments.out_scale is not None
             or arguments.output is not None
             or binding.rank_merge is not None
+            or binding.head_scales.out_factors is not None
         ):
             epilogue = Epilogue(arguments, binding, (plan.num_tokens, layer.num_heads, layer.v_head_dim), device)
 
@@ -78,7 +83,8 @@ class ForwardPath:
         else:
             projections = store_latents(layer, layer.mla_params, arguments, binding, step)
         out, lse = self._run_kernels(arguments, binding, projections, mask, bias, epilogue)
-        step.note_write(layer.layer_idx, binding.rule, plan.first_row, plan.last_row)
+        if binding.shapes_pages:
+            step.note_write(layer.layer_idx, binding.rule, plan.first_row, plan.last_row)
 
         if epilogue is None:
             output = out.view(plan.num_tokens, layer.num_heads * layer.v_head_dim)
@@ -102,6 +108,8 @@ class ForwardPath:
             arguments.attention_input_type,
             arguments.attention_sinks is None,
             arguments.qkv_bias is None,
+            arguments.rotary_cos_sin is None,
+            arguments.use_bidirectional_spans,
             None if arguments.backend_tensors is None else tuple(arguments.backend_tensors),
         )
         bindings = metadata.core.bindings
@@ -154,7 +162,7 @@ class ForwardPath:
             v_pool = binding.v_pool
         q_pe = projections.q_pe
         tensors = arguments.backend_tensors
-        inputs = Inputs(k, v, k_pool, v_pool, layer.k_scale, layer.v_scale, mask, bias, q_pe)
+        inputs = Inputs(k, v, k_pool, v_pool, binding.k_scale, binding.v_scale, mask, bias, q_pe)
         if attention_sinks is not None or tensors is not None:
             inputs = InputsWithExtras.of(inputs, attention_sinks, tensors)
         slots = projections.unwritten_slots

@@ -38,15 +38,22 @@ class _KeyRange:
         self.end = np.minimum(self.end, end)
 
 
-def visible_groups(rows: Rows, first_row: int, last_row: int, params: PlanParams) -> list[Group]:
-    """Returns the segments of rows `[first_row, last_row)`. Under a graph, their number and queries never change."""
+def visible_groups(
+    rows: Rows, first_row: int, last_row: int, params: PlanParams, *, takes_any_groups: bool = False
+) -> list[Group]:
+    """Returns the segments of rows `[first_row, last_row)`.
+
+    Under a graph their number and their queries never change, unless it is sized by tokens or the kernel
+    `takes_any_groups`.
+    """
+    fixed = params.graph and not params.any_batch and not takes_any_groups
     num_contexts = _num_star_contexts(rows, first_row, last_row, params)
-    spans = _cut_at_jumps(_spans_of_call(rows, first_row, last_row), rows, num_contexts, params)
+    spans = _cut_at_jumps(_spans_of_call(rows, first_row, last_row), rows, num_contexts, params, fixed)
     if not len(spans.row):
         return []
     groups = []
     for keys in _key_ranges(spans, rows, num_contexts, params):
-        group = _as_group(spans, keys, rows, params)
+        group = _as_group(spans, keys, rows, params, fixed)
         if group.segments.size:
             groups.append(group)
     return groups
@@ -92,11 +99,11 @@ def _spans_of_call(rows: Rows, first_row: int, last_row: int) -> Spans:
     )
 
 
-def _cut_at_jumps(spans: Spans, rows: Rows, num_contexts: int, params: PlanParams) -> Spans:
+def _cut_at_jumps(spans: Spans, rows: Rows, num_contexts: int, params: PlanParams, fixed: bool) -> Spans:
     """Cuts the spans wherever the range of keys that their queries see jumps."""
     if rows.single:
         return spans
-    if params.graph:
+    if fixed:
         # The jumps move from step to step, but a graph's segments must not. So each token stands alone.
         if params.chunk or params.sink_tokens or (params.window and params.mask == "full"):
             return _cut(spans, period=1)
@@ -176,14 +183,14 @@ def _apply_window(keys: _KeyRange, spans: Spans, window: int, sink_tokens: int) 
 # The groups
 
 
-def _as_group(spans: Spans, keys: _KeyRange, rows: Rows, params: PlanParams) -> Group:
+def _as_group(spans: Spans, keys: _KeyRange, rows: Rows, params: PlanParams, fixed: bool) -> Group:
     """Pairs each span with its range of keys, which is counted among those that this rank stores."""
     k_len = np.maximum(keys.end - keys.start, 0)
     k_start = rows.shard.slots(spans.row, keys.start) if rows.shard else keys.start
-    if params.graph:
+    if fixed:
         k_start = k_start * (k_len > 0)  # A graph keeps its empty segments, which must not point past their row.
     segments = Segments(spans.row, spans.start, spans.length, k_start, k_len, spans.position - keys.start)
-    if not params.graph:
+    if not fixed:
         if np.count_nonzero(k_len) < len(k_len):
             segments = segments.take(k_len > 0)
         if not rows.single and not keys.causal:
@@ -196,7 +203,7 @@ def _as_group(spans: Spans, keys: _KeyRange, rows: Rows, params: PlanParams) -> 
         if rows.single or not (segments.q_len > 1).any():
             causal = False
             window = None
-        elif not params.graph:
+        elif not fixed:
             causal = causal and bool(segments.needs_causal_mask().any())
             if window and _longest_distance(segments) < window:
                 window = None

@@ -6,12 +6,16 @@ import torch
 
 from attnmux.configs.layer import MLAParams
 from attnmux.errors import InvalidInputError
-from attnmux.forward.arguments import Arguments, as_heads, split_bias, split_qkv
+from attnmux.forward.arguments import Arguments, as_floats, as_heads, split_bias, split_qkv
 from attnmux.forward.binding import Binding
 from attnmux.forward.layer import LayerSpec
+from attnmux.forward.scales import NO_HEAD_SCALES
+from attnmux.forward.sources import read_back
 from attnmux.metadata.step import Step
 from attnmux.ops.rope import RotaryTable, Rotation
 from attnmux.ops.write import Part, write
+
+_NO_KEYS = torch.empty(0, 0, 0, device="cpu")  # The inputs of a layer that brings no keys, where no kernel reads them.
 
 
 @dataclass(slots=True)
@@ -41,11 +45,13 @@ def store_keys(layer: LayerSpec, arguments: Arguments, binding: Binding, step: S
     """Appends the new keys and values of an ordinary layer."""
     if arguments.latent_cache is not None or arguments.q_pe is not None:
         raise InvalidInputError("latent_cache and q_pe need a layer with mla_params")
+    if layer.kv_source_layer is not None:
+        return _queries_alone(layer, arguments, binding, step)
     plan = binding.plan
     q, k, v = split_qkv(layer, plan, arguments)
     slots = _slots(binding, step)
-    if binding.rotary is not None or arguments.qkv_bias is not None:
-        return _transform_and_store(layer, Projections(q, q, k, v), arguments.qkv_bias, binding, slots)
+    if layer.rope is not None or arguments.qkv_bias is not None or binding.head_scales is not NO_HEAD_SCALES:
+        return _transform_and_store(layer, Projections(q, q, k, v), arguments, binding, slots)
     if binding.append is not None and slots is not None and plan.num_keys:
         if plan.writes_cache:
             return Projections(q, q, k, v, slots)
@@ -54,40 +60,72 @@ def store_keys(layer: LayerSpec, arguments: Arguments, binding: Binding, step: S
 
 
 def _transform_and_store(
-    layer: LayerSpec, raw: Projections, bias: torch.Tensor | None, binding: Binding, slots: torch.Tensor | None
+    layer: LayerSpec, raw: Projections, arguments: Arguments, binding: Binding, slots: torch.Tensor | None
 ) -> Projections:
-    """Adds the bias, rotates and stores, in one launch. The caller's tensors stay as they are."""
+    """Adds the bias, rotates, scales and stores, in one launch. The caller's tensors stay as they are."""
     plan = binding.plan
+    scales = binding.head_scales
+    rotation = _rotation(layer, arguments, binding)
     q_bias = k_bias = v_bias = None
-    if bias is not None:
-        q_bias, k_bias, v_bias = split_bias(layer, bias, raw.q.device)
+    if arguments.qkv_bias is not None:
+        q_bias, k_bias, v_bias = split_bias(layer, arguments.qkv_bias, raw.q.device)
     q = raw.q.new_empty(raw.q.shape)
     result = Projections(q, q, raw.k, raw.v)
     if binding.sink_rotary is not None:
-        result.sink_q = _rotate_for_sink_tokens(layer, raw.q, q_bias, binding)
+        result.sink_q = _rotate_for_sink_tokens(layer, raw.q, q_bias, binding.sink_rotary, binding)
 
     k_out = v_out = None
     if plan.reads_inputs:
         k_out = result.k = raw.k.new_empty(raw.k.shape)
-        if v_bias is not None:
+        if v_bias is not None or scales.v_divisors is not None:
             v_out = result.v = raw.v.new_empty(raw.v.shape)
 
     k_part = v_part = None
     if binding.layout is not None:
-        k_part = Part(raw.k, k_bias, k_out, binding.layout.k, layer.k_scale)
-        v_part = Part(raw.v, v_bias, v_out, binding.layout.v, layer.v_scale)
+        k_part = Part(raw.k, k_bias, k_out, binding.layout.k, binding.k_scale, scales.k_divisors)
+        v_part = Part(raw.v, v_bias, v_out, binding.layout.v, binding.v_scale, scales.v_divisors)
     else:
         if k_out is not None:
             k_part = Part(raw.k, k_bias, k_out)
         if v_out is not None:
             v_part = Part(raw.v, v_bias, v_out)
 
-    q_part = Part(raw.q, q_bias, q)
+    q_part = Part(raw.q, q_bias, q, None, 1.0, scales.q_divisors)
     if plan.params.cross:  # Its queries and keys differ in number, and it has no rotation.
         write(q_part, None, None, None, None)
         write(None, k_part, v_part, None, slots)
     else:
-        write(q_part, k_part, v_part, _rotation(layer, binding.rotary, plan.tokens), slots)
+        write(q_part, k_part, v_part, rotation, slots)
+    return result
+
+
+def _queries_alone(layer: LayerSpec, arguments: Arguments, binding: Binding, step: Step) -> Projections:
+    """A layer with a `kv_source_layer` has only queries to bias, rotate and scale."""
+    if arguments.k is not None or arguments.v is not None:
+        raise InvalidInputError("a layer with a kv_source_layer takes no k and no v: pass None for both")
+    plan = binding.plan
+    dtype = arguments.q.dtype
+    device = arguments.q.device
+    raw_q = as_heads(arguments.q, "q", (plan.num_tokens, layer.num_heads, layer.head_dim), dtype, device)
+    rotation = _rotation(layer, arguments, binding)
+    divisors = binding.head_scales.q_divisors
+    bias = None
+    if arguments.qkv_bias is not None:
+        bias = as_floats(arguments.qkv_bias, "qkv_bias", (layer.num_heads * layer.head_dim,), device).contiguous()
+
+    q = raw_q
+    if rotation is not None or bias is not None or divisors is not None:
+        q = raw_q.new_empty(raw_q.shape)
+        write(Part(raw_q, bias, q, divisors=divisors), None, None, rotation, None)
+    result = Projections(q, q, _NO_KEYS, _NO_KEYS)
+    if binding.sink_rotary is not None:
+        result.sink_q = _rotate_for_sink_tokens(layer, raw_q, bias, binding.sink_rotary, binding)
+
+    # The layer shares its plan with those that write, so a kernel may expect the step's keys among its inputs.
+    slots = _slots(binding, step)
+    if plan.reads_inputs and slots is not None and binding.layout is not None and binding.v_pool is not None:
+        result.k = read_back(binding.layout.k, slots, binding.k_scale, dtype)
+        result.v = read_back(binding.v_pool, slots, binding.v_scale, dtype)
     return result
 
 
@@ -111,9 +149,9 @@ def _store_context(
     """The context layer attends to its own expanded keys, whose end is replaced by the rotated positional key."""
     q, k, v = split_qkv(layer, binding.plan, arguments)
     rotated_latent = None
-    if binding.rotary is not None:
+    if layer.rope is not None:
         rotated_latent = latent.new_empty(latent.shape)
-    q, sink_q = _write_latent(layer, q, latent, rotated_latent, binding, step)
+    q, sink_q = _write_latent(layer, q, latent, rotated_latent, arguments, binding, step)
     if rotated_latent is not None:
         latent = rotated_latent
     k_pe = latent[..., mla.kv_lora_rank :].expand(-1, layer.num_heads, -1)
@@ -133,7 +171,7 @@ def _store_generation(
         q_pe = q[..., mla.kv_lora_rank :]
     else:
         q_pe = as_heads(arguments.q_pe, "q_pe", (num_tokens, layer.num_heads, mla.qk_rope_head_dim), dtype, device)
-    q_pe, sink_q_pe = _write_latent(layer, q_pe, latent, None, binding, step)
+    q_pe, sink_q_pe = _write_latent(layer, q_pe, latent, None, arguments, binding, step)
     q = q[..., : mla.kv_lora_rank]
     return Projections(q, q, latent, latent, None, q_pe, sink_q_pe)
 
@@ -143,21 +181,23 @@ def _write_latent(
     q: torch.Tensor,
     latent: torch.Tensor,
     rotated_latent: torch.Tensor | None,
+    arguments: Arguments,
     binding: Binding,
     step: Step,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Stores the latents, and fills `rotated_latent`. Returns the rotated queries, and those for the sink tokens."""
+    rotation = _rotation(layer, arguments, binding)
     q_part = None
     rotated_q = q
-    if binding.rotary is not None:
+    if rotation is not None:
         rotated_q = q.new_empty(q.shape)
         q_part = Part(q, None, rotated_q)
     sink_q = rotated_q
     if binding.sink_rotary is not None:
-        sink_q = _rotate_for_sink_tokens(layer, q, None, binding)
+        sink_q = _rotate_for_sink_tokens(layer, q, None, binding.sink_rotary, binding)
     pool = None if binding.layout is None else binding.layout.k
-    latent_part = Part(latent, None, rotated_latent, pool, layer.k_scale)
-    write(q_part, latent_part, None, _rotation(layer, binding.rotary, binding.plan.tokens), _slots(binding, step))
+    latent_part = Part(latent, None, rotated_latent, pool, binding.k_scale)
+    write(q_part, latent_part, None, rotation, _slots(binding, step))
     return rotated_q, sink_q
 
 
@@ -168,18 +208,30 @@ def _refuse_given(layer: LayerSpec, **unused: object) -> None:
 
 
 def _rotate_for_sink_tokens(
-    layer: LayerSpec, q: torch.Tensor, bias: torch.Tensor | None, binding: Binding
+    layer: LayerSpec, q: torch.Tensor, bias: torch.Tensor | None, rotary: RotaryTable, binding: Binding
 ) -> torch.Tensor:
+    rotation = _rotation_by(layer, _of_call(rotary.table, binding.plan.tokens))
     sink_q = q.new_empty(q.shape)
-    write(Part(q, bias, sink_q), None, None, _rotation(layer, binding.sink_rotary, binding.plan.tokens), None)
+    write(Part(q, bias, sink_q, divisors=binding.head_scales.q_divisors), None, None, rotation, None)
     return sink_q
 
 
-def _rotation(layer: LayerSpec, rotary: RotaryTable | None, tokens: slice) -> Rotation | None:
-    if rotary is None or layer.pos_embd_params is None:
+def _rotation(layer: LayerSpec, arguments: Arguments, binding: Binding) -> Rotation | None:
+    """The rotation of the call's tokens, by the step's angles or by the caller's own."""
+    if binding.rotary is not None:
+        return _rotation_by(layer, _of_call(binding.rotary.table, binding.plan.tokens))
+    if layer.rope is None:
         return None
+    shape = binding.plan.num_tokens, layer.rope.dim
+    table = as_floats(arguments.rotary_cos_sin, "rotary_cos_sin", shape, arguments.q.device)
+    return _rotation_by(layer, table.float().contiguous())
+
+
+def _rotation_by(layer: LayerSpec, table: torch.Tensor) -> Rotation:
+    positions = layer.pos_embd_params
+    neox = positions is not None and positions.is_neox
     at_end = layer.latent is not None
-    return Rotation(_of_call(rotary.table, tokens), layer.pos_embd_params.is_neox, at_end)
+    return Rotation(table, neox, at_end)
 
 
 def _slots(binding: Binding, step: Step) -> torch.Tensor | None:

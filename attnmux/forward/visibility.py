@@ -12,7 +12,7 @@ from attnmux.configs.layer import AttentionInputType
 from attnmux.metadata.params import PlanParams
 from attnmux.parallel.mapping import StarConfig
 
-# These fields describe tensors and arithmetic. No shortcut depends on them.
+# No shortcut depends on these fields, most of which describe tensors and arithmetic.
 _NEUTRAL_FIELDS = frozenset(
     {
         "backend",
@@ -30,22 +30,36 @@ _NEUTRAL_FIELDS = frozenset(
         "layer_group",
         "page_size",
         "pool_steps",
+        "ignores_spans",
     }
 )
 
 # The first visible key must stay where it is, which rules out windows, chunks and the blocks of Star's contexts.
-_KEEPS_ROUTE = frozenset({"full mask", "star", "bias", "graph", "options"})
+_KEEPS_ROUTE = frozenset({"full mask", "star", "bias", "graph", "any_batch", "options"})
 
 # Queries of several rows become one segment, which has neither their positions nor their masks.
-_SHARES_PREFIXES = frozenset({"full mask", "window", "chunk", "sink_tokens", "star", "star contexts", "cross"})
+_SHARES_PREFIXES = frozenset(
+    {"full mask", "window", "chunk", "sink_tokens", "star", "star contexts", "cross", "graph", "any_batch"}
+)
 
 # A token's result must depend on the tokens before it and on nothing else.
 _PUBLISHES = frozenset(
-    {"window", "chunk", "sink_tokens", "star", "star contexts", "bias", "graph", "batch_invariant", "options"}
+    {
+        "window",
+        "chunk",
+        "sink_tokens",
+        "star",
+        "star contexts",
+        "bias",
+        "graph",
+        "any_batch",
+        "batch_invariant",
+        "options",
+    }
 )
 
 # A node of a tree must get what causal steps would give it. Windows, chunks and biases count the other nodes too.
-_PUBLISHES_PATHS = frozenset({"custom mask", "graph", "batch_invariant"})
+_PUBLISHES_PATHS = frozenset({"custom mask", "graph", "any_batch", "batch_invariant"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +74,7 @@ class Visibility:
         star: Star's block and anchor sizes, which apply to context rows.
         keeps_route: In a steady decode step, each row sees the keys that it saw in the last step and one more.
         shares_prefixes: Pages that several rows hold may be read once for all their queries, in a group that has no
-            window left to apply.
+            window left to apply. Under a graph, the kernel must also be able to run groups that vary.
         publishes: The pages that this layer writes may enter the prefix cache.
         publishes_paths: So may the path that `keep_path` keeps out of a tree of draft tokens.
     """

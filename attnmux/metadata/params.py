@@ -81,6 +81,7 @@ class PlanParams:
         chunk: The size of local attention's chunks.
         sink_tokens: StreamingLLM's leading tokens, which stay visible outside the window.
         star: Star's block and anchor sizes.
+        ignores_spans: Whether the causal mask also holds within the rows' bidirectional spans.
         soft_cap: The cap on the logits.
         bias: The kind of position bias.
         latent: The phase of multi-head latent attention (MLA).
@@ -90,6 +91,8 @@ class PlanParams:
         page_size: The tokens in a page.
         pool_steps: How far a page and a token advance in the pool, when that is viewed as pages of one token.
         graph: Whether the launches must be the same in every step, for a CUDA graph.
+        any_batch: Whether that graph is sized by tokens. Only the call's number of tokens is then fixed, and the groups
+            and their segments vary from step to step as they do without a graph.
         batch_invariant: Whether a row's result must not depend on the other rows, bit for bit.
         options: The backend's own options, and the attributes that a subclass has given the layer.
     """
@@ -108,6 +111,7 @@ class PlanParams:
     chunk: int | None = None
     sink_tokens: int = 0
     star: StarConfig | None = None
+    ignores_spans: bool = False
     soft_cap: float | None = None
     bias: Literal["alibi", "relative"] | None = None
     latent: Literal["context", "generation"] | None = None
@@ -117,6 +121,7 @@ class PlanParams:
     page_size: int = 16
     pool_steps: tuple[int, int] = (16, 1)
     graph: bool = False
+    any_batch: bool = False
     batch_invariant: bool = False
     options: Options = _NO_OPTIONS
 
@@ -155,8 +160,12 @@ class PlanParams:
             needed.append("INT8 cache")
         if self.latent:
             needed.append("MLA")
+        elif self.v_head_dim != self.head_dim:
+            needed.append("separate value size")
         if self.graph and self.device_type == "cuda":
             needed.append("CUDA graphs")
+            if self.any_batch:
+                needed.append("graphs of any batch")
         if self.batch_invariant:
             needed.append("batch invariance")
         return needed
@@ -166,7 +175,10 @@ class PlanParams:
         dtypes = str(self.dtype)
         if self.kv_dtype != self.dtype:
             dtypes += f"/{self.kv_dtype}"
-        words = [f"{self.num_heads}/{self.num_kv_heads} heads of {self.head_dim}", dtypes.replace("torch.", "")]
+        heads = f"{self.num_heads}/{self.num_kv_heads} heads of {self.head_dim}"
+        if self.v_head_dim != self.head_dim and not self.latent:
+            heads += f"/{self.v_head_dim}"
+        words = [heads, dtypes.replace("torch.", "")]
         words.append(self.mask)
         if self.window:
             words.append(f"window {self.window}")

@@ -24,6 +24,7 @@ class Part(NamedTuple):
         out: A contiguous tensor like `source` that takes the result, unquantised.
         pool: A `[pages, page_size, heads, size]` pool that takes the result.
         scale: What the result is divided by for a pool of 8 bits.
+        divisors: A float32 number for each head, which divides it after the rotation, for `out` and `pool` alike.
     """
 
     source: torch.Tensor
@@ -31,6 +32,7 @@ class Part(NamedTuple):
     out: torch.Tensor | None = None
     pool: torch.Tensor | None = None
     scale: float = 1.0
+    divisors: torch.Tensor | None = None
 
 
 def quantize(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -94,6 +96,8 @@ def _write_part(part: Part, rotation: Rotation | None, slots: torch.Tensor | Non
         x = x.float() + part.bias.view(x.shape[1:])
     if rotation is not None:
         x = rotate(x, rotation)
+    if part.divisors is not None:
+        x = x.float() / part.divisors[:, None]
     if part.out is not None:
         part.out.copy_(x)
     if part.pool is not None and slots is not None:

@@ -15,5 +15,15 @@ class VanillaAttention(AttentionBackend):
     name = "VANILLA"
     kernel = VanillaKernel
     features = frozenset(
-        ["window", "custom mask", "soft cap", "ALiBi", "relative bias", "FP8 cache", "INT8 cache", "MLA"]
+        [
+            "window",
+            "custom mask",
+            "soft cap",
+            "ALiBi",
+            "relative bias",
+            "FP8 cache",
+            "INT8 cache",
+            "MLA",
+            "separate value size",
+        ]
     )

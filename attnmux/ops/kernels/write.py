@@ -27,13 +27,16 @@ class Pointers(NamedTuple, Generic[Pointer]):
 
     q: Pointer
     q_bias: Pointer
+    q_divisors: Pointer
     q_out: Pointer
     k: Pointer
     k_bias: Pointer
+    k_divisors: Pointer
     k_out: Pointer
     k_pool: Pointer
     v: Pointer
     v_bias: Pointer
+    v_divisors: Pointer
     v_out: Pointer
     v_pool: Pointer
     table: Pointer
@@ -68,7 +71,7 @@ def write(
     rotation: Rotation | None,
     slots: torch.Tensor | None,
 ) -> Launch | None:
-    """Does `ops.write.write`, and returns what a `Launcher` returns. The two pools must have the same strides."""
+    """Does `ops.write.write`, and returns what a `Launcher` returns."""
     grid, tiles = _layout(q and q.source.shape, k and k.source.shape, v and v.source.shape)
     strides: tuple[int, ...] = ()
     for part in (q, k, v):
@@ -81,12 +84,9 @@ def write(
     k = k or _ABSENT
     v = v or _ABSENT
 
-    if k.pool is None:
-        strides += (0, 0, 0)
-        page_size = 0
-    else:
-        strides += k.pool.stride()[:3]
-        page_size = k.pool.shape[1]
+    for pool in (k.pool, v.pool):
+        strides += (0, 0, 0) if pool is None else pool.stride()[:3]
+    page_size = 0 if k.pool is None else k.pool.shape[1]
     table = None
     style = None
     if rotation is not None:
@@ -94,15 +94,18 @@ def write(
         style = _rotation_style(table.shape[1], rotation.neox, rotation.at_end)
 
     tensors = Pointers(
-        q.source, q.bias, q.out, k.source, k.bias, k.out, k.pool, v.source, v.bias, v.out, v.pool, table, slots
+        *(q.source, q.bias, q.divisors, q.out),
+        *(k.source, k.bias, k.divisors, k.out, k.pool),
+        *(v.source, v.bias, v.divisors, v.out, v.pool),
+        table,
+        slots,
     )
     return _launch(device, grid, tensors, strides, (k.scale, v.scale), (*tiles, page_size, style))
 
 
 def appender(k_pool: torch.Tensor, v_pool: torch.Tensor, k_scale: float, v_scale: float) -> Append:
     """Does `ops.write.appender`. While the strides stay, a call only changes three addresses of the last launch."""
-    _, _, heads, size = k_pool.shape
-    (_, programs_per_token, _), _ = _layout(torch.Size((1, heads, size)))
+    (_, programs_per_token, _), _ = _layout(k_pool.shape[1:], v_pool.shape[1:])
     pointers = [0] * len(_PLACE)
     pointers[_PLACE.k_pool] = k_pool.data_ptr()
     pointers[_PLACE.v_pool] = v_pool.data_ptr()
@@ -151,13 +154,16 @@ def _layout(*shapes: torch.Size | None) -> tuple[Grid, tuple[Hashable, ...]]:
 def _write(
     q: tl.tensor,
     q_bias: tl.tensor,
+    q_divisors: tl.tensor,
     q_out: tl.tensor,
     k: tl.tensor,
     k_bias: tl.tensor,
+    k_divisors: tl.tensor,
     k_out: tl.tensor,
     k_pool: tl.tensor,
     v: tl.tensor,
     v_bias: tl.tensor,
+    v_divisors: tl.tensor,
     v_out: tl.tensor,
     v_pool: tl.tensor,
     table: tl.tensor,
@@ -168,9 +174,12 @@ def _write(
     k_head_stride: tl.tensor,
     v_token_stride: tl.tensor,
     v_head_stride: tl.tensor,
-    pool_page_stride: tl.tensor,
-    pool_slot_stride: tl.tensor,
-    pool_head_stride: tl.tensor,
+    k_pool_page_stride: tl.tensor,
+    k_pool_slot_stride: tl.tensor,
+    k_pool_head_stride: tl.tensor,
+    v_pool_page_stride: tl.tensor,
+    v_pool_slot_stride: tl.tensor,
+    v_pool_head_stride: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     Q: tl.constexpr,  # a `_Tile`, or None to leave the part out
@@ -182,25 +191,28 @@ def _write(
 ) -> None:
     wait_for_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    pool_offset = -1  # A negative one keeps the token out of the pools.
+    k_offset = -1  # A negative one keeps the token out of the pool.
+    v_offset = -1
     if slots is not None and PAGE_SIZE > 0:
         slot = tl.load(slots + token)
         page = tl.where(slot < 0, -1, slot // PAGE_SIZE)
-        pool_offset = page * pool_page_stride + tl.maximum(slot, 0) % PAGE_SIZE * pool_slot_stride
+        in_page = tl.maximum(slot, 0) % PAGE_SIZE
+        k_offset = page * k_pool_page_stride + in_page * k_pool_slot_stride
+        v_offset = page * v_pool_page_stride + in_page * v_pool_slot_stride
 
     # All the loads come before the first store, so that they are in flight together.
     if Q is not None:
-        new_q = _read(q + token * q_token_stride, q_head_stride, q_bias, token, table, ROTATION, Q)
+        new_q = _read(q + token * q_token_stride, q_head_stride, q_bias, q_divisors, token, table, ROTATION, Q)
     if K is not None:
-        new_k = _read(k + token * k_token_stride, k_head_stride, k_bias, token, table, ROTATION, K)
+        new_k = _read(k + token * k_token_stride, k_head_stride, k_bias, k_divisors, token, table, ROTATION, K)
     if V is not None:
-        new_v = _read(v + token * v_token_stride, v_head_stride, v_bias, token, table, None, V)
+        new_v = _read(v + token * v_token_stride, v_head_stride, v_bias, v_divisors, token, table, None, V)
     if Q is not None:
-        _store(new_q, q_out, None, token, pool_offset, pool_head_stride, 1.0, Q)
+        _store(new_q, q_out, None, token, k_offset, k_pool_head_stride, 1.0, Q)
     if K is not None:
-        _store(new_k, k_out, k_pool, token, pool_offset, pool_head_stride, k_scale, K)
+        _store(new_k, k_out, k_pool, token, k_offset, k_pool_head_stride, k_scale, K)
     if V is not None:
-        _store(new_v, v_out, v_pool, token, pool_offset, pool_head_stride, v_scale, V)
+        _store(new_v, v_out, v_pool, token, v_offset, v_pool_head_stride, v_scale, V)
 
 
 _launch = Launcher(_write, overlaps=True)
@@ -211,12 +223,13 @@ def _read(
     source: tl.tensor,
     head_stride: tl.tensor,
     bias: tl.tensor,
+    divisors: tl.tensor,
     token: tl.tensor,
     table: tl.tensor,
     ROTATION: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns this program's tile of one token in float32, with the bias added and then rotated."""
+    """Returns this program's tile of one token in float32, with the bias added, rotated, and divided by head."""
     head = tl.program_id(1) * TILE.height + tl.arange(0, TILE.height)[:, None]
     d = tl.arange(0, TILE.width)[None, :]
     valid = (head < TILE.heads) & (d < TILE.size)
@@ -245,6 +258,8 @@ def _read(
         cos = tl.load(table + token * ROTATION.dim + angle, rotates)
         sin = tl.load(table + token * ROTATION.dim + HALF + angle, rotates)
         x = tl.where(rotates, x * cos + other * tl.where(leads, -sin, sin), x)
+    if divisors is not None:
+        x = tl.div_rn(x, tl.load(divisors + head, head < TILE.heads, other=1.0))
     return x
 
 
