@@ -25,17 +25,25 @@ WITHOUT_ROPE = ("bert", "bloom", "gpt2", "gpt_bigcode", "gpt_neo", "mpt", "nemot
 # Files may omit what equals their family's default, and nested text_config sections usually do.
 _DEFAULTS: dict[tuple[str, ...], Fields] = {
     WITH_USUAL_THETA: {"rope_theta": 1e4},
-    ("gemma", "gemma2", "gemma3", "gemma3n"): {"head_dim": 256},
+    ("gemma", "gemma2", "gemma3", "gemma3n", "gemma4"): {"head_dim": 256},
+    ("gemma4",): {"sliding_window_pattern": 6, "global_head_dim": 512, "attention_k_eq_v": False},
     ("gemma2",): {"sliding_window_pattern": 2},
     ("gemma3", "gemma3n"): {"sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     ("mixtral", "phimoe", "qwen2_vl", "qwen2_5_vl"): {"rope_theta": 1e6},
     ("cohere", "llama4", "mllama"): {"rope_theta": 5e5},
     ("gpt_oss",): {"rope_theta": 1.5e5},
-    ("qwen3_vl", "qwen3_vl_moe"): {"mrope_interleaved": True},
+    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"): {"mrope_interleaved": True},
     ("gpt_neox", "qwen3_next", "qwen3_5", "qwen3_5_moe", "stablelm"): {"partial_rotary_factor": 0.25},
     ("glm", "glm4", "glm4_moe", "nemotron", "persimmon", "phi"): {"partial_rotary_factor": 0.5},
     ("falcon", "gpt_bigcode"): {"multi_query": True},
     ("bloom",): {"alibi": True},
+}
+# The same for the one field that belongs inside the RoPE's section.
+DEFAULT_MROPE_SECTIONS = {
+    "qwen3_vl": [24, 20, 20],
+    "qwen3_vl_moe": [24, 20, 20],
+    "qwen3_5": [11, 11, 10],
+    "qwen3_5_moe": [11, 11, 10],
 }
 
 

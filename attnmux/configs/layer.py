@@ -1,8 +1,10 @@
 """What a caller says about a layer: masks, positions, quantisation and latent attention."""
 
 from enum import StrEnum
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
+import numpy as np
+import torch
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from attnmux.configs.base import Config, PositiveSize, Size
@@ -50,27 +52,43 @@ class QuantAlgo(StrEnum):
     INT8 = "INT8"
 
 
+_Scale: TypeAlias = PositiveFloat | Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+
+
 class QuantConfig(Config):
     """How a layer quantises its KV cache.
 
     Args:
         kv_cache_quant_algo: The cache's format, or None for a cache in the dtype of the inputs.
-        k_scale: The cache stores `k / k_scale`. A latent cache has this scale alone.
-        v_scale: The cache stores `v / v_scale`.
+        k_scale: The cache stores `k / k_scale`. It is one number, or a sequence or tensor with one for each KV head.
+            A latent cache has this scale alone.
+        v_scale: The cache stores `v / v_scale`. It takes the same forms.
 
     Raises:
         InvalidInputError: A scale is not positive, or is given without a format.
     """
 
     kv_cache_quant_algo: QuantAlgo | None = None
-    k_scale: PositiveFloat = 1.0
-    v_scale: PositiveFloat = 1.0
+    k_scale: _Scale = 1.0
+    v_scale: _Scale = 1.0
 
     @field_validator("kv_cache_quant_algo", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         if isinstance(value, str):
             return value.strip().upper()
+        return value
+
+    @field_validator("k_scale", "v_scale", mode="before")
+    @classmethod
+    def _as_checkpoints_store_it(cls, value: object) -> object:
+        """Takes a tensor or an array of any shape, such as `[]` or `[heads, 1, 1]`. A lone scale becomes a number."""
+        if isinstance(value, torch.Tensor | np.ndarray):
+            if sum(size > 1 for size in value.shape) > 1:
+                raise ValueError(f"it must have one number, or one for each KV head; got the shape {list(value.shape)}")
+            value = value.flatten().tolist()
+        if isinstance(value, list | tuple) and len(value) == 1:
+            return value[0]
         return value
 
     @model_validator(mode="after")

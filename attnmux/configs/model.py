@@ -5,11 +5,30 @@ from typing import Any, NamedTuple
 import torch
 
 from attnmux.configs.families import head_dim_of, read_with_defaults
+from attnmux.configs.layer_fields import FULL, SLIDING, ListedLayer, fields_of_layer, list_layers
 from attnmux.configs.reader import Fields, positive_number
 from attnmux.errors import InvalidInputError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _MLA_SIZES = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+
+
+class LayerShape(NamedTuple):
+    """One kind of attention layer.
+
+    Attributes:
+        num_heads: The number of query heads.
+        num_kv_heads: The number of key and value heads.
+        head_dim: The size of a query or key head. Under MLA it is that of the context phase, like the next.
+        v_head_dim: The size of a value head.
+        window: The sliding window, or None if the layer sees everything.
+    """
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    window: int | None
 
 
 class AttentionShapes(NamedTuple):
@@ -24,6 +43,7 @@ class AttentionShapes(NamedTuple):
         logits_soft_cap: The cap on the logits, or None.
         alibi: Whether the model has ALiBi's bias.
         mla: The keywords of `MLAParams`, or None.
+        layers: The kinds of attention layer, each once.
     """
 
     num_heads: int
@@ -34,6 +54,7 @@ class AttentionShapes(NamedTuple):
     logits_soft_cap: float | None
     alibi: bool
     mla: dict[str, int | None] | None
+    layers: tuple[LayerShape, ...]
 
 
 def attention_shapes(source: Any) -> AttentionShapes:
@@ -59,10 +80,38 @@ def attention_shapes(source: Any) -> AttentionShapes:
         num_kv_heads=_num_kv_heads(fields, num_heads),
         head_dim=head_dim,
         dtype=_dtype(fields),
-        windows=_windows(fields),
+        windows=tuple(sorted({shape.window for shape in _layer_shapes(fields)}, key=bool)),
         logits_soft_cap=soft_cap,
         alibi=fields.get("alibi", False),
         mla=mla,
+        layers=_layer_shapes(fields),
+    )
+
+
+def _layer_shapes(fields: Fields) -> tuple[LayerShape, ...]:
+    shapes = []
+    for layer in list_layers(fields):
+        for layer_type in [layer.layer_type] if layer.layer_type else _implied_types(fields):
+            own = fields_of_layer(fields, ListedLayer(layer.layer_idx, layer_type))
+            shapes.append(_layer_shape(own, layer_type))
+    return tuple(dict.fromkeys(shapes))
+
+
+def _layer_shape(fields: Fields, layer_type: str) -> LayerShape:
+    num_heads = positive_number(fields, "num_attention_heads")
+    if "kv_lora_rank" in fields:
+        head_dim = positive_number(fields, "qk_nope_head_dim") + positive_number(fields, "qk_rope_head_dim")
+    else:
+        head_dim = head_dim_of(fields)
+    window = None
+    if layer_type == SLIDING and _has_window(fields):
+        window = positive_number(fields, "sliding_window")
+    return LayerShape(
+        num_heads=num_heads,
+        num_kv_heads=_num_kv_heads(fields, num_heads),
+        head_dim=head_dim,
+        v_head_dim=positive_number(fields, "v_head_dim", head_dim),
+        window=window,
     )
 
 
@@ -85,29 +134,21 @@ def _dtype(fields: Fields) -> torch.dtype | None:
     return _DTYPES[name]
 
 
-def _windows(fields: Fields) -> tuple[int | None, ...]:
-    if not fields.get("sliding_window") or not fields.get("use_sliding_window", True):
-        return (None,)
-    window = positive_number(fields, "sliding_window")
-    if "layer_types" in fields:
-        layer_types = fields["layer_types"]
-        if not isinstance(layer_types, list | tuple):
-            raise InvalidInputError(f"layer_types in the configuration must be a list, got {layer_types!r:.80}")
-        slides = [str(layer_type).strip().lower() == "sliding_attention" for layer_type in layer_types]
-        has_full = not all(slides)
-        has_sliding = any(slides)
-    elif "max_window_layers" in fields:
-        # Despite its name, this counts the leading layers that see everything.
-        num_full = positive_number(fields, "max_window_layers") if fields["max_window_layers"] else 0
-        has_full = num_full > 0
-        has_sliding = num_full < positive_number(fields, "num_hidden_layers")
-    else:
-        has_full = "sliding_window_pattern" in fields
-        has_sliding = True
+def _has_window(fields: Fields) -> bool:
+    return bool(fields.get("sliding_window") and fields.get("use_sliding_window", True))
 
-    windows: list[int | None] = []
-    if has_full:
-        windows.append(None)
-    if has_sliding:
-        windows.append(window)
-    return tuple(windows)
+
+def _implied_types(fields: Fields) -> list[str]:
+    """The types of layer in a model whose configuration does not list them."""
+    if not _has_window(fields):
+        return [FULL]
+    if "max_window_layers" in fields:
+        # Despite its name, this counts the leading layers that see everything.
+        if not fields["max_window_layers"]:
+            return [SLIDING]
+        if positive_number(fields, "max_window_layers") >= positive_number(fields, "num_hidden_layers"):
+            return [FULL]
+        return [FULL, SLIDING]
+    if "sliding_window_pattern" in fields:
+        return [FULL, SLIDING]
+    return [SLIDING]

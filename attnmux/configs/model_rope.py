@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from attnmux.configs.families import WITHOUT_ROPE, family_of, is_well_known, read_with_defaults
-from attnmux.configs.frequencies import frequencies
+from attnmux.configs.frequencies import axis_of_pair, frequencies
+from attnmux.configs.layer_fields import ListedLayer, fields_of_layer, layer_types_of, list_layers
 from attnmux.configs.observed import POSITIONS, Observation, ObservedLayer, observe, transformers_has
 from attnmux.configs.reader import Fields, load_config
 from attnmux.configs.rope_fields import check_top_level, rope_keywords, rope_section, sections_by_layer_type
@@ -41,12 +42,14 @@ def model_rope(
     observation = observe(config, three_axes=False) if can_ask else None
     if layer_idx is not None:
         layer_type = _type_of_layer(fields, observation, layer_idx) or layer_type
-    layers = [] if observation is None else _chosen_layers(observation, layer_type, layer_idx)
+    layers = [] if observation is None else _chosen_layers(fields, observation, layer_type, layer_idx)
     rotates_nothing = observation is not None and not any(layer.rotates for layer in layers)
     if rotates_nothing and optional:
         return None
 
-    rope = build(**rope_keywords(fields, rope_section(fields, layer_type)))
+    rope = build(**_common_keywords(fields, layer_type, layer_idx))
+    if rope.short_mscale is not None and family != "phimoe" and (can_ask or is_well_known(fields)):
+        raise UnsupportedError(f"the configuration has short_mscale and long_mscale, which {family} models ignore")
     if rotates_nothing:
         _no_rope(fields, optional)
     if observation is not None:
@@ -65,6 +68,23 @@ def model_rope(
     return rope
 
 
+def _common_keywords(fields: Fields, layer_type: str | None, layer_idx: int | None) -> Fields:
+    """The keywords of `RopeParams` for the layers that the caller asks about, whose heads may differ in size."""
+    layers = [ListedLayer(layer_idx, layer_type)]
+    if layer_idx is None:
+        listed = list_layers(fields)
+        layers = [layer for layer in listed if layer.layer_type == layer_type]
+        if not layers:
+            layers = [layer._replace(layer_type=layer.layer_type or layer_type) for layer in listed]
+    found = []
+    for layer in layers:
+        own = fields_of_layer(fields, layer)
+        found.append(rope_keywords(own, rope_section(own, layer_type)))
+    if any(keywords != found[0] for keywords in found):
+        raise InvalidInputError("this model's RoPE differs by layer, as its heads do: pass a layer_type or a layer_idx")
+    return found[0]
+
+
 def _no_rope(fields: Fields, optional: bool) -> None:
     if not optional:
         raise InvalidInputError(
@@ -74,21 +94,27 @@ def _no_rope(fields: Fields, optional: bool) -> None:
 
 
 def _type_of_layer(fields: Fields, observation: Observation | None, layer_idx: int) -> str | None:
-    layer_types = fields.get("layer_types")
-    num_layers = len(layer_types) if isinstance(layer_types, list | tuple) else fields.get("num_hidden_layers")
+    layer_types = layer_types_of(fields)
+    num_layers = len(layer_types) or fields.get("num_hidden_layers")
     if isinstance(num_layers, int) and layer_idx >= num_layers:
         raise InvalidInputError(f"layer_idx must be below the model's {num_layers} layers, got {layer_idx}")
     if observation is not None:
         return next((layer.layer_type for layer in observation.layers if layer.index == layer_idx), None)
-    if isinstance(layer_types, list | tuple):
-        return str(layer_types[layer_idx])
+    if layer_types:
+        return layer_types[layer_idx]
     return None
 
 
-def _chosen_layers(observation: Observation, layer_type: str | None, layer_idx: int | None) -> list[ObservedLayer]:
-    """The layers that the caller asks about. If none has the type, the answer must hold for all."""
+def _chosen_layers(
+    fields: Fields, observation: Observation, layer_type: str | None, layer_idx: int | None
+) -> list[ObservedLayer]:
+    """The layers that the caller asks about. If the model has no such type, the answer must hold for all."""
     if layer_idx is None:
-        return [layer for layer in observation.layers if layer.layer_type == layer_type] or list(observation.layers)
+        layers = [layer for layer in observation.layers if layer.layer_type == layer_type]
+        seen_types = {layer.layer_type for layer in observation.layers}
+        if not layers and layer_type in layer_types_of(fields) and seen_types <= set(layer_types_of(fields)):
+            raise InvalidInputError(f"layer_type={layer_type!r} is that of none of the model's attention layers")
+        return layers or list(observation.layers)
     layers = [layer for layer in observation.layers if layer.index == layer_idx]
     if not layers:
         raise InvalidInputError(f"layer_idx={layer_idx} is none of the model's attention layers")
@@ -108,7 +134,7 @@ def _check_angles(rope: "RopeParams", layers: list[ObservedLayer], config: Mappi
     positions = np.broadcast_to(POSITIONS[0][:, None], (POSITIONS.shape[1], rope.dim // 2))
     if rope.mrope_section is not None:
         # Text alone does not show which axis each frequency follows.
-        positions = POSITIONS[np.repeat(np.arange(3), rope.mrope_section)].T
+        positions = POSITIONS[axis_of_pair(rope)].T
         observation = observe(config, three_axes=True)
         if observation is None:
             raise UnsupportedError("the configuration has an mrope_section, but its model takes no three positions")
@@ -130,9 +156,7 @@ def _check_layers_are_alike(fields: Fields) -> None:
     """Refuses a model with several kinds of layer, unless it states the RoPE of each kind."""
     if sections_by_layer_type(fields):
         return
-    layer_types = fields.get("layer_types")
-    has_several_types = isinstance(layer_types, list | tuple) and len(set(map(str, layer_types))) > 1
-    if has_several_types or any(name in fields for name in _LAYER_PATTERNS):
+    if len(set(layer_types_of(fields))) > 1 or any(name in fields for name in _LAYER_PATTERNS):
         raise UnsupportedError(
             f"this {family_of(fields)} model has several kinds of layer, and no installed Transformers has it to show "
             "which of them rotate; if all do, leave out model_type"

@@ -37,13 +37,18 @@ _WHOLE_NUMBERS = (
     *("head_dim", "attention_head_dim", "kv_channels", "rotary_dim", "mrope_section"),
     *("max_position_embeddings", "original_max_position_embeddings", "sliding_window", "max_window_layers"),
     *("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"),
+    *("global_head_dim", "num_global_key_value_heads", "num_attention_heads_per_layer", "n_heads_in_group"),
+    *("swa_head_dim", "swa_v_head_dim", "swa_num_attention_heads", "swa_num_key_value_heads", "hybrid_layer_pattern"),
 )
 _NUMBERS = (
     *("rope_theta", "rope_local_base_freq", "partial_rotary_factor", "factor", "attention_factor"),
-    *("mscale", "mscale_all_dim", "beta_fast", "beta_slow"),
+    *("mscale", "mscale_all_dim", "beta_fast", "beta_slow", "short_mscale", "long_mscale", "swa_rope_theta"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attn_logit_softcapping"),
 )
-_FLAGS = ("truncate", "mrope_interleaved", "use_sliding_window", "multi_query", "new_decoder_architecture", "alibi")
+_FLAGS = (
+    *("truncate", "mrope_interleaved", "use_sliding_window", "multi_query", "new_decoder_architecture", "alibi"),
+    *("attention_k_eq_v", "no_op", "replace_with_linear"),
+)
 _NAMES = ("model_type", "rope_type", "dtype")
 _KNOWN_FIELDS = (
     *(*_WHOLE_NUMBERS, *_NUMBERS, *_FLAGS, *_NAMES, *_TODAYS_NAMES, *TEXT_SECTIONS, *_ROPE_SECTIONS),

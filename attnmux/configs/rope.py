@@ -53,6 +53,11 @@ class RopeParams(Config):
         short_factor: LongRoPE's divisor for each frequency, in requests of up to `original_max_positions` tokens.
         long_factor: LongRoPE's divisors in longer requests.
         mrope_section: How many frequencies follow time, height and width in multimodal RoPE.
+        mrope_interleaved: Whether those three take turns, as in Qwen3-VL, and do not each have one run of frequencies.
+        rotated_pairs: If given, only so many leading pairs turn, as in Gemma 4's proportional RoPE. A smaller `dim`
+            would also change the frequencies, and which values pair up.
+        short_mscale: LongRoPE's factor on the cosines and sines in short requests, in place of `attention_factor`.
+        long_mscale: That factor in long requests. The two are given together.
 
     Raises:
         InvalidInputError: A field is out of range, or the scaling lacks a field that it needs.
@@ -75,6 +80,10 @@ class RopeParams(Config):
     short_factor: tuple[PositiveFloat, ...] | None = None
     long_factor: tuple[PositiveFloat, ...] | None = None
     mrope_section: tuple[Size, Size, Size] | None = None
+    mrope_interleaved: bool = False
+    rotated_pairs: Size | None = None
+    short_mscale: PositiveFloat | None = None
+    long_mscale: PositiveFloat | None = None
 
     @property
     def follows_length(self) -> bool:
@@ -137,6 +146,21 @@ class RopeParams(Config):
         if self.mrope_section is not None and sum(self.mrope_section) != num_frequencies:
             total = sum(self.mrope_section)
             raise ValueError(f"mrope_section adds up to {total}, expected dim / 2 = {num_frequencies}")
+        if self.rotated_pairs is not None and self.rotated_pairs > num_frequencies:
+            raise ValueError(f"rotated_pairs is {self.rotated_pairs}, expected up to dim / 2 = {num_frequencies}")
+        return self
+
+    @model_validator(mode="after")
+    def _axes_can_take_turns(self) -> Self:
+        if not self.mrope_interleaved:
+            return self
+        if self.mrope_section is None:
+            raise ValueError("mrope_interleaved needs mrope_section")
+        _, height, width = self.mrope_section
+        if max(3 * height - 1, 3 * width) > self.dim // 2:
+            raise ValueError(
+                f"mrope_section={self.mrope_section} gives height or width more than every third frequency"
+            )
         return self
 
     @model_validator(mode="after")
@@ -147,6 +171,18 @@ class RopeParams(Config):
             raise ValueError(f"scale_type={self.scale_type} needs {' and '.join(missing)}")
         if self.scale_type == RotaryScalingType.none and self.scale != 1:
             raise ValueError(f"scale={self.scale} needs a scale_type")
-        if self.scale_type == RotaryScalingType.llama3 and self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must exceed low_freq_factor")
+        if self.scale_type == RotaryScalingType.llama3 and self.high_freq_factor < self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor, or equal it")
+        if self.rotated_pairs is not None and (self.scale_type not in ("none", "linear") or self.attention_factor):
+            raise ValueError("rotated_pairs goes with no attention_factor, and no scaling but the linear one")
+        return self
+
+    @model_validator(mode="after")
+    def _mscales_fit_longrope(self) -> Self:
+        if self.short_mscale is None and self.long_mscale is None:
+            return self
+        if self.short_mscale is None or self.long_mscale is None:
+            raise ValueError("short_mscale and long_mscale go together")
+        if self.scale_type != RotaryScalingType.longrope or self.attention_factor is not None:
+            raise ValueError("short_mscale and long_mscale need scale_type=longrope, and replace attention_factor")
         return self

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from attnmux.configs.families import head_dim_of
+from attnmux.configs.families import DEFAULT_MROPE_SECTIONS, WELL_KNOWN, family_of, head_dim_of
 from attnmux.configs.reader import Fields, positive_number
 from attnmux.errors import InvalidInputError, UnsupportedError
 
@@ -11,6 +11,7 @@ from attnmux.errors import InvalidInputError, UnsupportedError
 _SCALINGS = {
     "default": "none",
     "mrope": "none",
+    "proportional": "none",
     "su": "longrope",
     "linear": "linear",
     "dynamic": "dynamic",
@@ -22,7 +23,7 @@ _SCALINGS = {
 _SCALING_FIELDS = {
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": ("mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", "attention_factor"),
-    "longrope": ("short_factor", "long_factor", "attention_factor"),
+    "longrope": ("short_factor", "long_factor", "attention_factor", "short_mscale", "long_mscale"),
 }
 _ANY_SCALING_FIELDS = {name for names in _SCALING_FIELDS.values() for name in names}
 _SECTION_FIELDS = _ANY_SCALING_FIELDS | {
@@ -77,6 +78,8 @@ def sections_by_layer_type(fields: Fields) -> dict[str, Fields]:
         return sections
     if "rope_local_base_freq" in fields:
         return {"full_attention": section, "sliding_attention": {"rope_theta": fields["rope_local_base_freq"]}}
+    if "swa_rope_theta" in fields and not section:  # With a scaling, it would be unclear which layers have that.
+        return {"full_attention": {}, "sliding_attention": {"rope_theta": fields["swa_rope_theta"]}}
     if fields.get("model_type") == "olmo3":  # Its sliding layers are not scaled.
         unscaled = {name: value for name, value in section.items() if name == "rope_theta"}
         return {"full_attention": section, "sliding_attention": unscaled}
@@ -94,8 +97,10 @@ def rope_keywords(fields: Fields, section: Fields) -> Fields:
         "theta": positive_number(merged, "rope_theta"),
         "scale_type": scaling,
         "max_positions": fields.get("max_position_embeddings"),
-        "mrope_section": section.get("mrope_section"),
     }
+    if section.get("rope_type") == "proportional":
+        keywords |= _proportional_keywords(fields, section)
+    keywords |= _mrope_keywords(fields, section, keywords["dim"] // 2)
     if scaling in _SCALING_FIELDS:
         keywords |= {name: section.get(name) for name in _SCALING_FIELDS[scaling]}
         # Phi-3 keeps the original length at the top level, and Transformers lets that one win.
@@ -106,7 +111,10 @@ def rope_keywords(fields: Fields, section: Fields) -> Fields:
         _check_mscales(section)
         keywords["scale"] = _yarn_scale(fields, section, keywords["original_max_positions"])
     elif scaling == "longrope":
-        keywords["attention_factor"] = _longrope_attention_factor(section, keywords["original_max_positions"])
+        if "short_mscale" in section or "long_mscale" in section:
+            keywords["attention_factor"] = None  # The two replace it.
+        else:
+            keywords["attention_factor"] = _longrope_attention_factor(section, keywords["original_max_positions"])
     elif scaling != "none":
         keywords["scale"] = positive_number(section, "factor")
     return {name: value for name, value in keywords.items() if value is not None}
@@ -114,9 +122,12 @@ def rope_keywords(fields: Fields, section: Fields) -> Fields:
 
 def check_top_level(fields: Fields, accounted_for: Collection[str]) -> None:
     """Refuses top-level fields that seem to change the rotation, unless they were read or are `accounted_for`."""
+    sliding_theta = sections_by_layer_type(fields).get("sliding_attention", {}).get("rope_theta")
     unread = []
     for name, value in fields.items():
         if name in _READ_AT_TOP_LEVEL or name in accounted_for or str(name).endswith(_PAIRING_SUFFIXES):
+            continue
+        if name == "swa_rope_theta" and value == sliding_theta:
             continue
         if name in _HARMLESS_VALUES:
             if str(value).strip().lower() not in _HARMLESS_VALUES[name]:
@@ -137,8 +148,6 @@ def _scaling(fields: Fields, section: Fields) -> str:
     rope_type = section.get("rope_type", "default")
     if rope_type not in _SCALINGS:
         raise InvalidInputError(f"unknown kind of RoPE {rope_type!r}; the known ones are {', '.join(_SCALINGS)}")
-    if section.get("mrope_interleaved", fields.get("mrope_interleaved")):
-        raise UnsupportedError("mrope_interleaved is not supported: each axis must have one run of frequencies")
     unknown = sorted(section.keys() - _SECTION_FIELDS)
     if unknown:
         raise UnsupportedError(f"the configuration's RoPE has fields that attnmux would ignore: {', '.join(unknown)}")
@@ -150,9 +159,37 @@ def _scaling(fields: Fields, section: Fields) -> str:
     without_use = sorted(section.keys() & _ANY_SCALING_FIELDS)
     if _SCALINGS[rope_type] == "none" and without_use:
         raise InvalidInputError(f"the configuration's RoPE has {', '.join(without_use)} but no rope_type that uses it")
+    scaling = _SCALINGS[rope_type]
     if rope_type == "yarn" and "long_factor" in section:  # This is how early Phi-3 files spell it.
-        return "longrope"
-    return _SCALINGS[rope_type]
+        scaling = "longrope"
+    if section.keys() & {"short_mscale", "long_mscale"} and scaling != "longrope":
+        raise UnsupportedError(f"the configuration's RoPE has short_mscale or long_mscale, and is {rope_type}")
+    return scaling
+
+
+def _proportional_keywords(fields: Fields, section: Fields) -> Fields:
+    """Here the frequencies and the pairs are those of the whole head, and only the first pairs turn."""
+    dim = head_dim_of(fields)
+    share = positive_number(fields | section, "partial_rotary_factor", 1)
+    keywords: Fields = {"dim": dim, "rotated_pairs": int(share * dim // 2)}
+    factor = positive_number(section, "factor", 1)
+    if factor != 1:
+        keywords |= {"scale_type": "linear", "scale": factor}
+    return keywords
+
+
+def _mrope_keywords(fields: Fields, section: Fields, num_pairs: int) -> Fields:
+    counts = section.get("mrope_section", DEFAULT_MROPE_SECTIONS.get(family_of(fields)))
+    if counts is None or not section.get("mrope_interleaved", fields.get("mrope_interleaved")):
+        return {"mrope_section": counts}
+    if family_of(fields) in WELL_KNOWN:
+        raise UnsupportedError(f"the configuration has mrope_interleaved, which {family_of(fields)} models ignore")
+    if not isinstance(counts, list) or len(counts) != 3:
+        raise InvalidInputError(f"mrope_section in the configuration must be three numbers, got {counts!r:.80}")
+    # Height and width take their turns for as long as there are pairs, and time has the rest, whatever its count says.
+    height = min(counts[1], (num_pairs + 1) // 3)
+    width = min(counts[2], num_pairs // 3)
+    return {"mrope_section": (num_pairs - height - width, height, width), "mrope_interleaved": True}
 
 
 def _rotated_dim(fields: Fields, merged: Fields) -> int:

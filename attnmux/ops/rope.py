@@ -1,13 +1,14 @@
-"""Rotary position embeddings (RoPE): the frequencies, the angles of a step's tokens, and the rotation."""
+"""Rotary position embeddings (RoPE): the angles of a step's tokens, and the rotation."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from attnmux.arrays import Ints
-from attnmux.configs.frequencies import frequencies
+from attnmux.configs.frequencies import axis_of_pair, frequencies, gain
 from attnmux.configs.rope import RopeParams
 from attnmux.device import allocate, upload
 from attnmux.errors import InvalidInputError
@@ -30,10 +31,18 @@ class Rotation(NamedTuple):
     at_end: bool
 
 
+class _Waves(NamedTuple):
+    """The sine waves that a table's columns follow. Either field may have a row for each token."""
+
+    frequencies: torch.Tensor  # They are float64, with one for each column.
+    gain: torch.Tensor | float | None  # None stands for 1.
+
+
 class RotaryTable(Planned):
     """The cosines and sines of one step's tokens, for all the layers with these parameters.
 
-    Computing them per step, not per position, bounds memory at any length and lets the angles be float64.
+    Computing them per step, not per position, bounds memory at any length and lets the angles be float64. Every step
+    pays for it on the host, so the usual one takes two launches: a cosine is the sine of a quarter turn more.
 
     Args:
         rope: The embedding.
@@ -48,14 +57,15 @@ class RotaryTable(Planned):
         super().__init__()
         self._rope = rope
         self._max_position = max_position
-        self._gain = gain(rope)
-        self._frequencies = upload(frequencies(rope), device)
+        self._device = device
+        self._short = self._waves(long=False)
         if rope.scale_type == "longrope":
-            self._long_frequencies = upload(frequencies(rope, long=True), device)
+            self._long = self._waves(long=True)
         if rope.scale_type == "dynamic":
-            self._stretch_exponents = upload(-np.arange(0, rope.dim, 2) / max(rope.dim - 2, 1), device)
+            self._stretch_exponents = self._per_column(-np.arange(0, rope.dim, 2) / max(rope.dim - 2, 1))
         if rope.mrope_section:
-            self._axis_of_frequency = upload(np.repeat(np.arange(3), rope.mrope_section), device)
+            self._axis_of_column = self._per_column(axis_of_pair(rope))
+        self._phases = upload(np.repeat([math.pi / 2, 0], rope.dim // 2), device)
         self.table = allocate((0, rope.dim), torch.float32, device)
 
     def update(self, step: Step) -> None:
@@ -64,34 +74,63 @@ class RotaryTable(Planned):
         Raises:
             InvalidInputError: The step has three axes of positions, and the embedding only one.
         """
-        positions = step.axes
-        if len(positions) == 3:
+        positions = self._positions(step)
+        num_tokens = positions.shape[0]
+        if self.table.shape[0] != num_tokens:  # A graph's table thus never moves.
+            with torch.inference_mode(False):
+                self.table = self.table.new_empty(num_tokens, self._rope.dim)
+        waves = self._waves_of_step(step.rows)
+        torch.sin(torch.addcmul(self._phases, positions, waves.frequencies), out=self.table)
+        if waves.gain is not None:
+            self.table.mul_(waves.gain)
+
+    def _positions(self, step: Step) -> torch.Tensor:
+        """Returns `[tokens, 1]` positions, or `[tokens, dim]` if the table's columns follow different axes."""
+        positions = step.axes.T
+        if positions.shape[1] == 3:
             if not self._rope.mrope_section:
                 raise InvalidInputError("position_ids has three rows, but this layer's RoPE has no mrope_section")
-            positions = positions[self._axis_of_frequency]
+            positions = positions.index_select(1, self._axis_of_column)
         if self._max_position is not None:
             positions = positions.clamp(max=self._max_position)
-        angles = positions.T * self._step_frequencies(step)
+        return positions
 
-        values = torch.cat([angles.cos(), angles.sin()], 1)
-        if self._gain != 1:
-            values *= self._gain
-        if len(self.table) != len(values):  # A graph's table thus never moves.
-            self.table = allocate(values.shape, torch.float32, step.device)
-        self.table.copy_(values)
-
-    def _step_frequencies(self, step: Step) -> torch.Tensor:
-        """Returns `[dim / 2]` frequencies, or `[tokens, dim / 2]` if they follow the length of each token's request."""
+    def _waves_of_step(self, rows: Rows) -> _Waves:
+        """Only if the requests' lengths set them apart do tokens have waves of their own."""
         rope = self._rope
-        if not rope.follows_length:
-            return self._frequencies
-        lengths = _request_lengths(step.rows).repeat(step.rows.q_lens)[:, None]
+        if not rope.follows_length or not rows.num_real:
+            return self._short
+        lengths = _request_lengths(rows)
         if rope.scale_type == "longrope":
-            is_long = upload(lengths > (rope.original_max_positions or 0), step.device)
-            return torch.where(is_long, self._long_frequencies, self._frequencies)
-        excess = np.maximum(lengths / (rope.max_positions or 1), 1)
-        stretch = rope.scale * excess - rope.scale + 1
-        return self._frequencies * upload(stretch, step.device).pow(self._stretch_exponents)
+            return self._longrope_waves(lengths > (rope.original_max_positions or 0), rows)
+        longest = rope.max_positions or 1
+        if lengths.max() <= longest:
+            return self._short
+        stretch = rope.scale * np.maximum(lengths / longest, 1) - rope.scale + 1
+        factors = self._per_token(stretch, rows).pow(self._stretch_exponents)
+        return self._short._replace(frequencies=self._short.frequencies * factors)
+
+    def _longrope_waves(self, is_long: NDArray[np.bool_], rows: Rows) -> _Waves:
+        num_long = np.count_nonzero(is_long)
+        if not num_long:
+            return self._short
+        if num_long == rows.num_real:
+            return self._long
+        token_is_long = self._per_token(is_long, rows)
+        step_gain = self._short.gain
+        if self._long.gain != step_gain:
+            step_gain = torch.where(token_is_long, self._long.gain or 1.0, step_gain or 1.0)
+        return _Waves(torch.where(token_is_long, self._long.frequencies, self._short.frequencies), step_gain)
+
+    def _waves(self, long: bool) -> _Waves:
+        factor = gain(self._rope, long=long)
+        return _Waves(self._per_column(frequencies(self._rope, long=long)), None if factor == 1 else factor)
+
+    def _per_column(self, per_pair: NDArray[np.generic]) -> torch.Tensor:
+        return upload(np.tile(per_pair, 2), self._device)
+
+    def _per_token(self, per_row: NDArray[np.generic], rows: Rows) -> torch.Tensor:
+        return upload(per_row.repeat(rows.q_lens)[:, None], self._device)
 
 
 def _request_lengths(rows: Rows) -> Ints:
@@ -101,20 +140,6 @@ def _request_lengths(rows: Rows) -> Ints:
         return rows.totals
     lengths: Ints = np.maximum(rows.totals, prompt_lens)
     return lengths
-
-
-def gain(rope: RopeParams) -> float:
-    """Returns the factor on the cosines and sines."""
-    if rope.attention_factor is not None:
-        return rope.attention_factor
-    if rope.scale_type == "yarn":
-        slope = 0.1 * math.log(max(rope.scale, 1))
-        return (slope * rope.mscale + 1) / (slope * rope.mscale_all_dim + 1)
-    if rope.scale_type == "longrope" and rope.max_positions and rope.original_max_positions:
-        ratio = rope.max_positions / rope.original_max_positions
-        if ratio > 1:
-            return math.sqrt(1 + math.log(ratio) / math.log(rope.original_max_positions))
-    return 1.0
 
 
 def rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:

@@ -21,7 +21,7 @@ from attnmux.testing.checks import ConformanceError
 from attnmux.testing.random_cases import Space, random_scenario
 from attnmux.testing.runner import run_scenario
 
-_OUTCOMES = ("passed", "refused", "failed")
+OUTCOMES = ("passed", "refused", "failed")
 
 _Counts: TypeAlias = Counter[tuple[str, str]]  # The key is a backend's name and an outcome.
 
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     work = functools.partial(fuzz, backends=args.backends, space=args.space, device=args.device, deadline=deadline)
     counts = work(seeds) if args.jobs == 1 else _in_processes(work, seeds, args.jobs)
     for backend in args.backends:
-        summary = ", ".join(f"{counts[backend, outcome]} {outcome}" for outcome in _OUTCOMES)
+        summary = ", ".join(f"{counts[backend, outcome]} {outcome}" for outcome in OUTCOMES)
         _say(f"{backend}: {summary}")
     return int(any(counts[backend, "failed"] for backend in args.backends))
 

@@ -26,11 +26,8 @@ def rotate(x: Tensor, rope: RopeParams, is_neox: bool, positions: Tensor, length
         A rotated float64 copy of `x`.
     """
     half = rope.dim // 2
-    distinct_lengths, which = np.unique(np.array(lengths, np.int64), return_inverse=True)
-    frequencies = np.array([_frequencies(rope, int(length)) for length in distinct_lengths]).reshape(-1, half)
-    axis_of_frequency = np.repeat(np.arange(3), rope.mrope_section or (half, 0, 0))
-    angles = positions[upload(axis_of_frequency, x.device)].T * upload(frequencies[which], x.device)
-    turn = torch.complex(angles.cos(), angles.sin())[:, None] * _magnitude(rope)
+    pair_positions = positions[upload(np.array(_axes(rope)), x.device)].T
+    turn = _turns(rope, pair_positions, lengths)[:, None]
 
     if is_neox:
         real = slice(0, half)
@@ -45,6 +42,26 @@ def rotate(x: Tensor, rope: RopeParams, is_neox: bool, positions: Tensor, length
     return result
 
 
+def _axes(rope: RopeParams) -> list[int]:
+    """Which of the three positions each pair follows."""
+    time, height, width = rope.mrope_section or (rope.dim // 2, 0, 0)
+    if not rope.mrope_interleaved:
+        return [0] * time + [1] * height + [2] * width
+    axes = []
+    for turn in range(rope.dim // 2):
+        axes += [0, 1 if turn < height else 0, 2 if turn < width else 0]
+    return axes[: rope.dim // 2]
+
+
+def _turns(rope: RopeParams, pair_positions: Tensor, lengths: list[int]) -> Tensor:
+    """The `[tokens, pairs]` complex numbers by which the pairs are multiplied."""
+    frequencies_by_length = {length: _frequencies(rope, length) for length in set(lengths)}
+    frequencies = np.array([frequencies_by_length[length] for length in lengths]).reshape(pair_positions.shape)
+    magnitudes = np.array([_magnitude(rope, length) for length in lengths])
+    angles = pair_positions * upload(frequencies, pair_positions.device)
+    return torch.complex(angles.cos(), angles.sin()) * upload(magnitudes, angles.device)[:, None]
+
+
 def _frequencies(rope: RopeParams, length: int) -> NDArray[np.float64]:
     longest = rope.max_positions or 0
     original = rope.original_max_positions or 0
@@ -56,13 +73,16 @@ def _frequencies(rope: RopeParams, length: int) -> NDArray[np.float64]:
         result /= rope.scale
     elif rope.scale_type == "llama3":
         turns = original * result / math.tau
-        kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
+        blended_range = rope.high_freq_factor - rope.low_freq_factor or 1e-30
+        kept = np.clip((turns - rope.low_freq_factor) / blended_range, 0, 1)
         result *= kept + (1 - kept) / rope.scale
     elif rope.scale_type == "yarn":
         ramp = _yarn_ramp(rope, original)
         result *= 1 - ramp + ramp / rope.scale
     elif rope.scale_type == "longrope":
         result /= np.array(rope.long_factor if length > original else rope.short_factor)
+    if rope.rotated_pairs is not None:
+        result *= np.arange(rope.dim // 2) < rope.rotated_pairs
     return result
 
 
@@ -81,16 +101,18 @@ def _yarn_ramp(rope: RopeParams, original: int) -> NDArray[np.float64]:
     return np.clip((index - low) / (high - low or 1e-3), 0, 1)
 
 
-def _magnitude(rope: RopeParams) -> float:
+def _magnitude(rope: RopeParams, length: int) -> float:
     """The factor on the cosines and sines."""
-    if rope.scale_type not in ("yarn", "longrope"):
-        return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
+    if rope.scale_type not in ("yarn", "longrope"):
+        return 1.0
     if rope.scale_type == "yarn":
         growth = 0.1 * math.log(max(rope.scale, 1))
         return (growth * rope.mscale + 1) / (growth * rope.mscale_all_dim + 1)
     original = rope.original_max_positions or 1
+    if rope.short_mscale and rope.long_mscale:
+        return rope.long_mscale if length > original else rope.short_mscale
     stretch = max((rope.max_positions or 1) / original, 1)
     return math.sqrt(1 + math.log(stretch) / math.log(original))
 

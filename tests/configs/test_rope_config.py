@@ -4,6 +4,7 @@ import codecs
 import copy
 import importlib
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import transformers
 
 import attnmux
 from attnmux import InvalidInputError, MLAParams, PositionalEmbeddingParams, RopeParams, UnsupportedError
-from attnmux.configs.families import WITH_USUAL_THETA
+from attnmux.configs.families import WITH_USUAL_THETA, is_well_known
 from attnmux.configs.model import attention_shapes
 from attnmux.configs.reader import read_config
 from attnmux.testing import TOLERANCES, relative_error
@@ -36,6 +37,18 @@ def as_object(fields):
 
 
 LONG = {"max_position_embeddings": 1000}
+SCALED_GEMMA = {
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.3, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+# Transformers 5 gives PhiMoE its short factors at any length, so the two lists are equal here.
+TWO_MSCALES = scaled(
+    "phi-3",
+    long_factor=shipped("phi-3")["rope_scaling"]["short_factor"],
+    short_mscale=1.1,
+    long_mscale=1.4,
+    original_max_position_embeddings=4096,
+) | {"model_type": "phimoe"}
 CASES = {  # a configuration, Transformers' rotary module, and how many tokens the row has
     "llama3": (shipped("llama-3.1"), "Llama", 3000),
     "plain": (shipped("llama-3.1", rope_scaling=None, head_dim=64), "Llama", 300),
@@ -52,17 +65,28 @@ CASES = {  # a configuration, Transformers' rotary module, and how many tokens t
     "neighbours": (shipped("gpt-j"), None, 300),
     "deepseek": (shipped("deepseek-v3"), "DeepseekV3", 3000),
     "deepseek-unequal-mscales": (scaled("deepseek-v3", mscale=0.707), "DeepseekV3", 300),
+    "llama3-without-blending": (scaled("llama-3.1", high_freq_factor=1.0), "Llama", 3000),
+    "mrope-interleaved": (shipped("qwen3-vl"), "Qwen3VLText", 300),
+    "mrope-interleaved-by-default": (shipped("qwen3-vl", rope_scaling=None), "Qwen3VLText", 300),
+    "mrope-interleaved-past-the-head": (shipped("qwen3-vl", head_dim=32), "Qwen3VLText", 300),
+    "mrope-interleaved-in-part": (shipped("qwen3.5"), "Qwen3_5Text", 300),
+    "proportional": (shipped("gemma-4"), "Gemma4Text", 300),
+    "proportional-scaled": (shipped("gemma-4", rope_parameters=SCALED_GEMMA), "Gemma4Text", 300),
+    "two-mscales-short": (TWO_MSCALES, "Phimoe", 4096),
+    "two-mscales-long": (TWO_MSCALES, "Phimoe", 4097),
 }
 
 
 def rotated_by_transformers(fields, prefix, keys, positions):
     """`keys` is `[tokens, 1, rotated values]`."""
-    family = fields["model_type"]
+    family = fields["model_type"].removesuffix("_text")
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     if family == "gptj":
         sin, cos = module.create_sinusoidal_positions(len(keys), keys.shape[2])[positions][None].chunk(2, -1)
         return module.apply_rotary_pos_emb(keys[None], sin, cos)[0]
     embedding = getattr(module, f"{prefix}RotaryEmbedding")(as_object(fields).get_text_config())
+    if family == "gemma4":
+        return module.apply_rotary_pos_emb(keys[None], *embedding(keys, positions[None], "full_attention"), 2)[0]
     cos, sin = embedding(keys, positions.unsqueeze(-2))
     assert cos.shape[-1] == keys.shape[2]
     x = keys.transpose(0, 1)[None]
@@ -96,13 +120,13 @@ def rotated_by_a_layer(position, keys, positions, length):
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_and_the_oracle_rotate_as_transformers_does(case):
     fields, prefix, length = CASES[case]
-    rope = RopeParams.from_config(fields)
-    assert RopeParams.from_config(as_object(fields)) == rope
+    rope = RopeParams.from_config(fields, "full_attention")
+    assert RopeParams.from_config(as_object(fields), "full_attention") == rope
     is_neox = fields["model_type"] not in ("gptj", "deepseek_v3")
     kind = "mrope" if rope.mrope_section else "rope_gpt_neox" if is_neox else "rope_gptj"
 
     torch.manual_seed(0)
-    size = rope.dim if "kv_lora_rank" in fields else attention_shapes(fields).head_dim
+    size = rope.dim if "kv_lora_rank" in fields else attention_shapes(fields).layers[-1].head_dim
     keys = torch.randn(length, 1, size)
     positions = torch.randint(length, (3, length)) if rope.mrope_section else torch.arange(length)
     turned = rotated_by_transformers(fields, prefix, keys[..., : rope.dim], positions)
@@ -181,11 +205,14 @@ SAVED = {
 @pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.iterdir()))
 def test_files_as_people_save_them(tmp_path, name, form):
     (tmp_path / "config.json").write_bytes(SAVED[form](shipped(name)))
+    expected = RopeParams.from_config(shipped(name), "full_attention")
     for source in (tmp_path, str(tmp_path / "config.json")):
-        assert RopeParams.from_config(source, "full_attention") == RopeParams.from_config(
-            shipped(name), "full_attention"
-        )
         assert attention_shapes(source) == attention_shapes(shipped(name))
+        if form == "quoted-numbers" and not is_well_known(shipped(name)):  # Transformers cannot load it to check it.
+            with pytest.raises(UnsupportedError, match="could not be run"):
+                RopeParams.from_config(source, "full_attention")
+        else:
+            assert RopeParams.from_config(source, "full_attention") == expected
 
 
 def test_a_plain_object_is_read_and_a_dict_left_alone():
@@ -222,6 +249,12 @@ def test_a_broken_file_names_its_cause(tmp_path, content, cause):
         (scaled("llama-3.1", factor=None), InvalidInputError, "no factor"),
         (scaled("llama-3.1", rope_type=None), InvalidInputError, "no rope_type"),
         (scaled("qwen2-vl", mrope_interleaved=True), UnsupportedError, "mrope_interleaved"),
+        (scaled("phi-3", short_mscale=1.1, long_mscale=1.2), UnsupportedError, "which phi3 models ignore"),
+        (scaled("llama-3.1", short_mscale=1.1, long_mscale=1.2), UnsupportedError, "long_mscale, and is llama3"),
+        (scaled("qwen3-vl", mrope_interleaved=False), UnsupportedError, "rotates otherwise"),
+        (shipped("llama-3.1", swa_rope_theta=1e4), UnsupportedError, "would ignore: swa_rope_theta"),
+        (shipped("llama-3.1", per_layer_config={"1": {"head_dim": 64}}), InvalidInputError, "as its heads do"),
+        (shipped("llama-3.1", per_layer_config={"first": {}}), InvalidInputError, "must be layers' indices"),
         (scaled("qwen2.5-yarn", alpha=1000), UnsupportedError, "alpha"),
         (scaled("phi-3", long_factor=[1.0]), InvalidInputError, "long_factor has 1"),
         (shipped("gpt-neox", num_attention_heads=0), InvalidInputError, "num_attention_heads"),
@@ -254,6 +287,49 @@ def test_rope_that_cannot_be_read_names_its_cause(fields, error, cause):
 )
 def test_attention_shapes(fields, expected):
     assert attention_shapes(fields)[:6] == attention_shapes(as_object(fields))[:6] == expected
+
+
+def block(group):
+    return {"attention": {"n_heads_in_group": group, "no_op": group is None}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (shipped("gemma-4"), [(16, 8, 256, 256, 1024), (16, 2, 512, 512, None)]),
+        (as_object(shipped("gemma-4")), [(16, 8, 256, 256, 1024), (16, 2, 512, 512, None)]),
+        (shipped("gemma-4", attention_k_eq_v=False), [(16, 8, 256, 256, 1024), (16, 8, 512, 512, None)]),
+        (shipped("mimo-v2"), [(64, 4, 192, 128, None), (64, 8, 192, 128, 128)]),
+        (shipped("mimo-v2", swa_num_key_value_heads=None), [(64, 4, 192, 128, None), (64, 8, 192, 128, 128)]),
+        (
+            shipped("llama-3.1", num_hidden_layers=3, block_configs=[block(8), block(None), block(32)]),
+            [(32, 4, 128, 128, None), (32, 1, 128, 128, None)],
+        ),
+    ],
+)
+def test_heads_that_differ_by_layer(fields, expected):
+    assert list(attention_shapes(fields).layers) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gemma-4", [RopeParams(256, 1e4), RopeParams(512, 1e6, rotated_pairs=64)]),
+        ("mimo-v2", [RopeParams(64, 5e6), RopeParams(64, 1e4)]),
+    ],
+)
+@pytest.mark.parametrize("has_transformers", [True, False])
+def test_each_layer_gets_the_rope_of_its_own_heads(name, expected, has_transformers, monkeypatch):
+    if not has_transformers:
+        monkeypatch.setitem(sys.modules, "transformers", None)
+    ropes = [RopeParams.from_config(shipped(name), layer_idx=index) for index in range(2)]
+    assert [rope.model_copy(update={"max_positions": None}) for rope in ropes] == expected
+
+
+def test_a_recurrent_layer_is_not_given_the_others_rope():
+    for choice in ({"layer_type": "linear_attention"}, {"layer_idx": 0}):
+        with pytest.raises(InvalidInputError, match="none of the model's attention layers"):
+            RopeParams.from_config(shipped("qwen3.5"), **choice)
 
 
 def test_mla_sizes():
