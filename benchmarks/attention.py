@@ -65,22 +65,28 @@ def layouts() -> Rows:
         yield f"{workload.name}, device table", against_stock(workload, device_table=True)
 
 
-def graph_metadata() -> Rows:
-    """Captured on even lengths, then replayed on the workload's."""
+def under_graphs(workload: Workload, backends: list[str], with_stock: bool) -> dict[str, float]:
+    """Each backend under graph metadata, captured on other lengths. The others are planned for the exact batch."""
     from benchmarks.stock import stock
 
-    for name in ("decode-1x1k", "decode-16x2k", "decode-256x1k", "decode-skewed", "verify"):
-        case = Case(WORKLOADS[name])
-        runs, count, new = {"stock": stock(case), **fa3_runs(case)}, len(case.new), int(case.new[0])
-        graphs = [case.metadata().create_cuda_graph_metadata(count, new - 1) for _ in BACKENDS]
-        for backend, metadata in zip(BACKENDS, graphs, strict=True):
-            # These tokens are the last of each row's table, so the capture spoils no history.
-            metadata.seq_lens, last = case.new, [table[-1:] for table in case.tables]
-            metadata.kv_cache_params = attnmux.KVCacheParams(True, [case.workload.page_size - new] * count, last)
-            metadata.prepare()
-            runs[backend] = case.ours(backend, metadata)
-        times = case.time(runs, after_capture=lambda case=case, graphs=graphs: [case.describe(m) for m in graphs])
-        yield name, with_best_fa3(times)
+    case = Case(workload)
+    runs = {"stock": stock(case)} if with_stock else {}
+    runs |= fa3_runs(case) | {"eager AUTO": case.ours("AUTO")}
+    graphs = [case.graph_metadata() for _ in backends]
+    for backend, metadata in zip(backends, graphs, strict=True):
+        runs[backend] = case.ours(backend, metadata)
+    return with_best_fa3(case.time(runs, rounds=15, after_capture=lambda: list(map(case.describe, graphs))))
+
+
+def graph_metadata() -> Rows:
+    for name, workload in WORKLOADS.items():
+        yield name, under_graphs(workload, ["AUTO"], with_stock=False)
+
+
+def decode_graphs() -> Rows:
+    even_batches = ("decode-1x1k", "decode-1x32k", "decode-16x2k", "decode-64x4k", "decode-256x1k", "verify")
+    for name in (*even_batches, "decode-skewed"):
+        yield name, under_graphs(WORKLOADS[name], BACKENDS, with_stock=True)
 
 
 def features() -> Rows:
@@ -151,6 +157,7 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "layers": other_layers,
     "layouts": layouts,
     "graphs": graph_metadata,
+    "decode-graphs": decode_graphs,
     "features": features,
     "wide": wide,
     "host": host,
@@ -186,7 +193,7 @@ def main() -> None:
                 others = [f"{key} {time:.1f} ({baseline / time:.2f}x)" for key, time in times.items() if key != first]
                 print(f"  {name:30} {first} {baseline:.1f}  {'  '.join(others)}", flush=True)
                 torch.cuda.empty_cache()  # Each graph has a memory pool of its own, which only this gives back.
-        if suite in ("workloads", "random"):
+        if suite in ("workloads", "random", "graphs"):
             print_means(list(rows.values()))
         save(args.json, results)
 

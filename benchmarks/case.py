@@ -13,6 +13,7 @@ from benchmarks.workloads import Workload
 
 _DISTINCT_BYTES = 2**28  # read in one replay: five times the L2 cache
 _FP8_PRODUCT_ERROR = 0.1  # FA3 rounds queries and weights to FP8. This only shows that it was called correctly.
+_MOST_DRAFTED_TOKENS = 8
 WITHOUT_SINKS = "without sinks"  # ends the name of a run that leaves them out
 Run = Callable[[], list[torch.Tensor]]  # all layers; gives their outputs
 
@@ -32,6 +33,8 @@ class Case:
         shape = (len(ids), w.page_size, w.kv_heads, w.head_dim)
         self.k_pools, self.v_pools = ([self.stored(_normal(*shape)) for _ in range(self.num_layers)] for _ in "kv")
         self.q, self.k, self.v = (_normal(self.new.sum(), n, w.head_dim) for n in (w.heads, w.kv_heads, w.kv_heads))
+        padding = (0, 0, 0, 0, 0, -len(self.q) % 128)
+        self._padded_qkv = [torch.nn.functional.pad(x, padding) for x in (self.q, self.k, self.v)]
         self.sinks = _normal(w.heads) if w.sinks else None
         self.cache = attnmux.KVCacheManager.from_buffers(self.k_pools, self.v_pools)
         self._expected: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}  # by whether sinks apply
@@ -63,6 +66,19 @@ class Case:
             max_num_requests=len(self.new), max_num_tokens=len(self.q), kv_cache_manager=self.cache
         )
 
+    def graph_metadata(self) -> attnmux.AttentionMetadata:
+        """Graph metadata that has seen nothing but padding, as an engine's has when it captures.
+
+        Decode rows and drafts get a graph of their rows. Other batches get a graph of any batch, with room for 256
+        rows and for their tokens rounded up to a multiple of 128.
+        """
+        new = int(self.new.max())
+        if new <= _MOST_DRAFTED_TOKENS and self.new.min() == new:
+            return self.metadata().create_cuda_graph_metadata(len(self.new), new - 1)
+        tokens = len(self._padded_qkv[0])
+        metadata = attnmux.AttentionMetadata(max_num_requests=256, max_num_tokens=tokens, kv_cache_manager=self.cache)
+        return metadata.create_cuda_graph_metadata(min(256, tokens), max_num_tokens=tokens)
+
     def ours(
         self, backend: str, metadata: attnmux.AttentionMetadata | None = None, sinks: bool = True, **options: Any
     ) -> Run:
@@ -78,7 +94,10 @@ class Case:
             for i in range(self.num_layers)
         ]
         keywords = {"attention_window_size": w.window, "attention_sinks": self.sinks if sinks else None}
-        return lambda: [layer.forward(self.q, self.k, self.v, metadata, **keywords) for layer in layers]
+        qkv = [self.q, self.k, self.v]
+        if metadata.max_num_tokens > len(self.q):
+            qkv = self._padded_qkv
+        return lambda: [layer.forward(*qkv, metadata, **keywords) for layer in layers]
 
     def time(
         self, runs: dict[str, Run], rounds: int = 30, after_capture: Callable[[], object] = list
