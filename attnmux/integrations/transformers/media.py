@@ -1,0 +1,272 @@
+"""Requests with media: starting them, and giving each step the part of their prompts that it covers."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from attnmux import KVCacheManager
+from attnmux.arrays import Ints, IntsLike, as_int, as_ints, indptr, ranges
+from attnmux.device import upload
+from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.integrations.transformers.attachment import Attachment
+from attnmux.integrations.transformers.batches import TokenBatch
+from attnmux.integrations.transformers.media_prompt import MediaPrompt, read_media_prompt
+from attnmux.integrations.transformers.media_spans import Span
+from attnmux.kvcache.ids import RequestId
+
+_NOTE = "media"
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """A request's note in the cache. Forks share it, so it is replaced and never changed.
+
+    Attributes:
+        prompt: Its media, until the cache holds all their tokens.
+        end: Where they end.
+        shift: What is added to a later token's index to give its position.
+        given: How many tokens the caller has given, if that is more than the cache holds. See `LookAhead`.
+    """
+
+    prompt: MediaPrompt | None
+    end: int
+    shift: int
+    given: int = 0
+
+
+class _Piece(NamedTuple):
+    """The tokens of one row that lie within its `MediaPrompt`."""
+
+    request_id: RequestId
+    prompt: MediaPrompt
+    span: Span  # where they are in the request
+    offset: int  # where the first of them is in the step
+
+
+class _CutSpan(NamedTuple):
+    """A chunk that ends inside a bidirectional span."""
+
+    request_id: RequestId
+    span: Span
+    given: int
+
+
+class LookAhead:
+    """Stands in for a batch with a chunk that begins or ends inside a bidirectional span.
+
+    A span's tokens see its end, so it can only be computed whole. The admitted prompt supplies the rest of it. A span
+    that the caller has not finished is then taken back out of the cache, and the next step computes it again.
+
+    Attributes:
+        batch: What to run.
+        places: Where each of the caller's tokens is in it.
+    """
+
+    def __init__(self, cache: KVCacheManager, batch: TokenBatch, places: Ints, cut_spans: list[_CutSpan]) -> None:
+        self.batch = batch
+        self.places = places
+        self._cache = cache
+        self._cut_spans = cut_spans
+        self._progress = [cache.core.notes(cut.request_id)[_NOTE] for cut in cut_spans]
+
+    def take_back(self) -> None:
+        """Call it when the step has succeeded."""
+        for cut, progress in zip(self._cut_spans, self._progress, strict=True):
+            self._cache.core.notes(cut.request_id)[_NOTE] = replace(progress, given=cut.given)
+            self._cache.core.take_back(cut.request_id, cut.span.end - cut.span.start)
+
+
+class Feed:
+    """What one step needs because of its requests' media.
+
+    Attributes:
+        shifts: What to add to each token's position, or None.
+        spans: Each row's bidirectional spans, or None.
+        causal_sites: The attention modules that ignore the spans.
+        edit_decoder_inputs: Puts the media into the text decoder's keywords. None if all the tokens are plain text.
+    """
+
+    def __init__(self, cache: KVCacheManager, rows: TokenBatch, shifts: Ints, pieces: list[_Piece]) -> None:
+        self._cache = cache
+        self._pieces = pieces
+        self._num_tokens = len(rows.tokens)
+        self.shifts = shifts.repeat(rows.lens) if shifts.any() else None
+        self.spans: list[list[Span]] | None = None
+        self.causal_sites: Collection[nn.Module] = ()
+        self.edit_decoder_inputs: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+        if pieces:
+            self.edit_decoder_inputs = self._edit
+        for piece in pieces:
+            bidirectional = piece.prompt.bidirectional
+            spans = [span for span in bidirectional.spans if piece.span.start <= span.start < piece.span.end]
+            if spans:
+                self.spans = self.spans or [[] for _ in rows.ids]
+                self.spans[rows.ids.index(piece.request_id)] = spans
+                self.causal_sites = bidirectional.causal_sites
+
+    def finish(self) -> None:
+        """Call it when the step has succeeded. It lets go of the media that the cache now holds."""
+        for piece in self._pieces:
+            notes = self._cache.core.notes(piece.request_id)
+            if piece.span.end == notes[_NOTE].end:
+                notes[_NOTE] = replace(notes[_NOTE], prompt=None)
+
+    def _edit(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        keywords = dict(keywords)
+        lists: dict[str, list[list[Tensor]]] = {}
+        for piece in self._pieces:
+            prompt = piece.prompt
+            if prompt.positions is not None:
+                keywords["position_ids"] = _with_positions(keywords["position_ids"], prompt.positions, piece)
+            entries = prompt.media_between(*piece.span)
+            places = prompt.media_tokens[entries] + (piece.offset - piece.span.start)
+            for name, tensor in prompt.by_token.items():
+                keywords[name] = self._with_entries(keywords.get(name), places, tensor[entries])
+            for name, tensors in prompt.by_media_token.items():
+                lists.setdefault(name, []).append([tensor[entries] for tensor in tensors])
+        for name, by_piece in lists.items():
+            keywords[name] = [torch.cat(parts) for parts in zip(*by_piece, strict=True)]
+        return keywords
+
+    def _with_entries(self, tensor: Tensor | None, places: Ints, entries: Tensor) -> Tensor:
+        if tensor is None:
+            tensor = entries.new_zeros(1, self._num_tokens, *entries.shape[1:])
+        return tensor.index_copy(1, upload(places, entries.device), entries[None])
+
+
+class Media:
+    """Keeps track of the requests of one cache that were admitted with media."""
+
+    def __init__(self, model: Any, attachment: Attachment, cache: KVCacheManager) -> None:
+        self._model = model
+        self._attachment = attachment
+        self._cache = cache
+        self._in_use = False  # Until then, a step pays nothing for media.
+        self._has_spans = False
+
+    def admit(self, request_id: RequestId, token_ids: IntsLike, media: object, namespace: Any) -> int:
+        """Does `PagedModel.admit`. The model's encoders run here, once."""
+        if not self._attachment.has_text_decoder:
+            raise InvalidInputError(f"media needs a multimodal model, and {type(self._model).__name__} reads only text")
+        vocab_size = self._model.get_input_embeddings().weight.shape[0]
+        tokens = as_ints(token_ids, "token_ids", high=vocab_size - 1)
+        if not len(tokens):
+            raise InvalidInputError("token_ids is empty")
+        prompt = read_media_prompt(self._model, self._attachment, tokens, media)
+        if prompt is None:
+            return self._cache.admit(request_id, tokens, namespace=namespace)
+
+        self._in_use = True
+        spans = prompt.bidirectional.spans
+        self._has_spans |= bool(spans)
+        existed = request_id in self._cache
+        try:
+            num_cached = self._cache.admit(
+                request_id, tokens, namespace=namespace, contents=prompt.contents(), bidirectional_spans=spans
+            )
+            end = len(prompt.token_ids)
+            self._cache.core.notes(request_id)[_NOTE] = _Progress(
+                prompt if num_cached < end else None, end, prompt.shift
+            )
+        except BaseException:  # Without its note, the request would cache placeholders under the media's identity.
+            if not existed and request_id in self._cache:
+                self._cache.free(request_id)
+            raise
+        return num_cached
+
+    def num_given(self, request_id: RequestId) -> int:
+        """How many tokens the caller has given a request. The cache lacks those of a span that is not finished."""
+        progress = self._progress(request_id)
+        return max(self._cache.num_tokens(request_id), 0 if progress is None else progress.given)
+
+    def check_rewind(self, request_id: RequestId, num_tokens: int) -> None:
+        """Raises `InvalidInputError` if a rewind would end before the request's media do."""
+        progress = self._progress(request_id)
+        if progress is not None and self.num_given(request_id) - as_int(num_tokens, "num_tokens") < progress.end:
+            raise InvalidInputError(
+                f"request {request_id!r} cannot rewind to before the end of its media, at token {progress.end}: "
+                "free it, and admit it again"
+            )
+
+    def look_ahead(self, batch: TokenBatch) -> LookAhead | None:
+        """The batch to run in place of this one, or None if it cuts no bidirectional span.
+
+        Raises:
+            InvalidInputError: It ends inside a span, and the cache could not take that span back.
+        """
+        if not self._has_spans:
+            return None
+        before = np.zeros_like(batch.lens)
+        rows = None
+        cut_spans = []
+        for row, request_id in enumerate(batch.ids):
+            progress = self._progress(request_id)
+            if progress is None or progress.prompt is None:
+                continue
+            cached = self._cache.num_tokens(request_id)
+            start = self.num_given(request_id)
+            end = run_end = start + int(batch.lens[row])
+            for span in progress.prompt.bidirectional.spans:
+                if span.start < end < span.end:
+                    self._check_can_take_back(request_id, span)
+                    cut_spans.append(_CutSpan(request_id, span, end))
+                    run_end = span.end
+            if cached < start or end < run_end:
+                rows = rows or batch.by_request()
+                prompt_ids = progress.prompt.token_ids
+                rows[request_id] = np.concatenate([prompt_ids[cached:start], rows[request_id], prompt_ids[end:run_end]])
+                before[row] = start - cached
+        if rows is None:
+            return None
+        lens = np.array([len(row) for row in rows.values()])
+        longer = TokenBatch(batch.ids, np.concatenate(list(rows.values())), lens)
+        return LookAhead(self._cache, longer, ranges(indptr(lens)[:-1] + before, batch.lens), cut_spans)
+
+    def feed(self, rows: TokenBatch) -> Feed | None:
+        """What a step of these rows needs, or None if no request has had media. Call it before the step begins.
+
+        Raises:
+            InvalidInputError: A row's tokens are not those of its admitted prompt.
+        """
+        if not self._in_use:
+            return None
+        shifts = np.zeros_like(rows.lens)
+        offsets = indptr(rows.lens).tolist()
+        pieces = []
+        for row, request_id in enumerate(rows.ids):
+            progress = self._progress(request_id)
+            if progress is None:
+                continue
+            shifts[row] = progress.shift
+            cached = self._cache.num_tokens(request_id)
+            if cached >= progress.end:
+                continue
+            tokens = rows.tokens[offsets[row] : offsets[row + 1]][: progress.end - cached]
+            span = Span(cached, cached + len(tokens))
+            if progress.prompt is None or not np.array_equal(tokens, progress.prompt.token_ids[span.start : span.end]):
+                raise InvalidInputError(f"request {request_id!r} must go on with the prompt that came with its media")
+            pieces.append(_Piece(request_id, progress.prompt, span, offsets[row]))
+        return Feed(self._cache, rows, shifts, pieces)
+
+    def _progress(self, request_id: RequestId) -> _Progress | None:
+        progress: _Progress | None = self._cache.core.notes(request_id).get(_NOTE)
+        return progress
+
+    def _check_can_take_back(self, request_id: RequestId, span: Span) -> None:
+        if self._cache.config.max_window_tokens is not None or self._cache.core.has_state:
+            raise UnsupportedError(
+                f"request {request_id!r}: tokens {span.start} to {span.end - 1} see each other. With max_window_tokens "
+                "or recurrent layers, they must come in one step"
+            )
+
+
+def _with_positions(position_ids: Tensor, own: Tensor, piece: _Piece) -> Tensor:
+    """Gives the step's position ids as many axes as the prompt's own have, and puts those in for the piece."""
+    position_ids = position_ids.expand(*own.shape[:-1], -1).clone()
+    length = piece.span.end - piece.span.start
+    position_ids[..., piece.offset : piece.offset + length] = own[..., piece.span.start : piece.span.end]
+    return position_ids
