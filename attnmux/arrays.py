@@ -1,4 +1,4 @@
-"""Host-side integers: reading them from the caller, and the few array idioms that the step path uses."""
+"""Host-side values: reading them from the caller, and the few array idioms that the step path uses."""
 
 import operator
 from array import array
@@ -15,6 +15,12 @@ from attnmux.limits import MAX_POSITION
 Ints: TypeAlias = NDArray[np.signedinteger[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 IntsLike: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
+
+
+def check_type(value: object, name: str, kind: type) -> None:
+    """Raises InvalidInputError unless an optional argument is None or of this kind."""
+    if value is not None and not isinstance(value, kind):
+        raise InvalidInputError(f"{name} must be a {kind.__name__} or None, got {value!r:.80}")
 
 
 def as_int(value: Any, name: str, low: int = 0, high: int = MAX_POSITION) -> int:
@@ -82,6 +88,13 @@ def ranges(starts: Ints | int, lengths: Ints) -> Ints:
 def zero_padded(values: Ints, count: int) -> Ints:
     """`values`, followed by zeros up to a length of `count`."""
     result = np.zeros(count, np.int64)
+    result[: len(values)] = values
+    return result
+
+
+def padded(values: Ints, count: int, filler: int) -> Ints:
+    """`values`, followed by `filler` up to a length of `count`."""
+    result = np.full(count, filler, np.int64)
     result[: len(values)] = values
     return result
 

@@ -1,6 +1,7 @@
 """Device buffers: filling them without waiting for the device, and keeping their streams in order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -139,16 +140,26 @@ class Scratch:
 
 
 class StreamOrder:
-    """Keeps the work on one cache in the order that the host issued it, across CUDA streams."""
+    """Keeps the work on one cache in the order that the host issued it, across CUDA streams.
+
+    Attributes:
+        checkpoints: How often a step has been loaded `aside`. Each time marks a point in the cache's work.
+    """
 
     def __init__(self, device: torch.device) -> None:
+        self.checkpoints = 0
         self._device = device
         self._stream: torch.cuda.Stream | None = None  # the one that came here last; None on a CPU
         self._handle = 0  # its `cudaStream_t`
         self._planners: dict[int, torch.cuda.Stream] = {}  # every stream that has planned, by its handle
+        self._checkpoint: torch.cuda.Event | None = None  # the latest
         if device.type == "cuda":
             self._stream = torch.cuda.current_stream(device)
             self._handle = self._stream.cuda_stream
+
+    def is_elsewhere(self) -> bool:
+        """Whether the cache's latest work is on another stream than the current one."""
+        return self._stream is not None and current_raw_stream(self._device.index) != self._handle
 
     def enter(self) -> None:
         """Makes the current stream wait for the one that came here before it."""
@@ -163,15 +174,41 @@ class StreamOrder:
         self._handle = handle
 
     def enter_to_plan(self) -> None:
-        """Enters, and makes every other stream that has planned wait for this one.
+        """Enters, for work that may drop buffers."""
+        self.enter()
+        if self._stream is not None:
+            self._hold_back_planners(self._stream, self._handle)
+
+    @contextmanager
+    def aside(self, last_use: int | None) -> Iterator[None]:
+        """Lets the current stream fill one metadata object's buffers while the cache's stream runs another's step.
+
+        The current stream waits only for the work that used those buffers. The cache's later work waits for the block.
+
+        Args:
+            last_use: What `checkpoints` was when the buffers were last used, or None if that is unknown.
+        """
+        current = torch.cuda.current_stream(self._device)
+        caches_stream = self._stream or current
+        if self._checkpoint is not None and last_use is not None and last_use < self.checkpoints:
+            current.wait_event(self._checkpoint)
+        else:
+            current.wait_stream(caches_stream)
+        self._hold_back_planners(current, current.cuda_stream)
+        try:
+            yield
+        finally:
+            caches_stream.wait_stream(current)
+            self._checkpoint = caches_stream.record_event()
+            self.checkpoints += 1
+
+    def _hold_back_planners(self, current: torch.cuda.Stream, current_handle: int) -> None:
+        """Makes every other stream that has planned wait for this one.
 
         Planning drops buffers, and torch hands each straight back to the stream that allocated it. That stream must
         not reuse one while the work here may still read it.
         """
-        self.enter()
-        if self._stream is None:
-            return
-        self._planners[self._handle] = self._stream
+        self._planners[current_handle] = current
         for handle, planner in self._planners.items():
-            if handle != self._handle:
-                planner.wait_stream(self._stream)
+            if handle != current_handle:
+                planner.wait_stream(current)

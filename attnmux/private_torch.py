@@ -14,11 +14,17 @@ __all__ = [
     "TorchDispatchMode",
     "current_device_index",
     "current_raw_stream",
+    "delay_gpu",
     "own_buffers",
     "own_children",
     "own_parameters",
     "tensor_version",
 ]
+
+
+def delay_gpu(cycles: int) -> None:
+    """Keeps the current stream busy for so many clock cycles, so that a test's host runs ahead of it."""
+    torch.cuda._sleep(cycles)
 
 
 def _public_raw_stream(device_index: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from attnmux.arrays import IntsLike
 from attnmux.kvcache.ids import RequestId
+from attnmux.metadata.bidirectional import SpansByRow
 
 
 @dataclass
@@ -17,11 +18,16 @@ class KVCacheParams:
         num_cached_tokens_per_seq: Each row's cached tokens, without this step's.
         block_ids_per_seq: Each row's block table, as ragged lists or a 2-D array on the host or the device. It is
             used instead of the manager's tables. Entries past a row's length are ignored.
+        table_rows: Each row's index into `block_ids_per_seq`, which is then a table of all the engine's requests. On
+            the device it is read in place, so the entries that the step needs must not change until it has run.
+        dummy_page: A page that the engine's own padding rows all write to. What those rows output means nothing.
     """
 
     use_cache: bool = True
     num_cached_tokens_per_seq: Any = None
     block_ids_per_seq: Any = None
+    table_rows: IntsLike | None = None
+    dummy_page: int | None = None
 
 
 class Batch(NamedTuple):
@@ -35,3 +41,4 @@ class Batch(NamedTuple):
     prompt_lens: IntsLike | None = None
     position_ids: IntsLike | None = None
     kv_cache_params: KVCacheParams | None = None
+    bidirectional_spans: SpansByRow | None = None

@@ -13,7 +13,7 @@ from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.resources import Resources, Workspace
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.shape import GraphShape
-from attnmux.metadata.step import Step
+from attnmux.metadata.step import HostStateSlots, Step
 from attnmux.metadata.tables import Tables
 from attnmux.metadata.writes import check_reads
 from attnmux.parallel.mapping import Mapping
@@ -36,7 +36,7 @@ class MetadataCore:
         had_given_tables: Whether a step has used the caller's own block tables since the last `step()`.
         plans: The plan cache.
         bindings: `plans.bindings`, where each layer keeps what it has looked up for this metadata.
-        handle: The tensor that names the metadata in compiled code. `handles.metadata_of` leads back.
+        handle: The tensor that names the metadata in compiled code. `METADATA_HANDLES` leads back.
         token_checksum: A checksum of the step's token ids for ranks to compare, set by whoever knows them.
     """
 
@@ -85,8 +85,15 @@ class MetadataCore:
             step = self.load(step.rows, None, step.position_ids)
         if step.tables is not None:
             step.tables.check_fresh()
-        step.resources.streams.enter()
+        resources = step.resources
+        resources.streams.enter()
+        resources.last_use = resources.streams.checkpoints
         return step
+
+    @property
+    def any_batch(self) -> bool:
+        """Whether this is graph metadata that is sized by tokens."""
+        return self.shape is not None and self.shape.any_batch
 
     # The batch
 
@@ -101,6 +108,13 @@ class MetadataCore:
             raise InvalidInputError(f"{name} cannot be assigned inside step()")
         self.invalidate(f"{name} was assigned; call prepare() again")
         self.assigned = self.assigned._replace(**{name: value})  # type: ignore[arg-type]
+
+    def assign_all(self, batch: Batch) -> None:
+        """Replaces the whole batch, which must then be prepared."""
+        if self.is_stepping():
+            raise InvalidInputError("prepare() takes no arguments inside step()")
+        self.invalidate("the last prepare() failed")
+        self.assigned = batch
 
     def is_stepping(self) -> bool:
         """Whether the metadata is inside `step()`. A step whose clean-up was itself interrupted is ended here."""
@@ -131,13 +145,20 @@ class MetadataCore:
             self.resources.streams.enter()
             log.stamps.forget_captures()  # A graph of ordinary metadata is good only until its next step.
 
-    def load(self, rows: Rows, tables: Tables | None, position_ids: object) -> Step:
-        """Uploads a step, plans it for the layers that are in use, and makes it the current one."""
-        step = Step(rows, tables, position_ids, self.resources)
-        step.follow(self.last)
-        self.plans.replan(step)
-        if self.shape is not None:
-            self._check_captured_reads(step)
+    def load(
+        self, rows: Rows, tables: Tables | None, position_ids: object, state_slots: HostStateSlots | None = None
+    ) -> Step:
+        """Plans a step for the layers that are in use, uploads it, and makes it the current one."""
+        resources = self.resources
+        streams = resources.streams
+        # The manager's tables are one tensor on the device, which the running step reads too.
+        if isinstance(tables, RequestTables) or not streams.is_elsewhere():
+            streams.enter_to_plan()
+            step = self._plan_and_send(Step(rows, tables, position_ids, resources, state_slots))
+        else:
+            with streams.aside(resources.last_use if self.shape is None else None):  # A replay leaves no sign.
+                step = self._plan_and_send(Step(rows, tables, position_ids, resources, state_slots))
+        resources.last_use = streams.checkpoints
         self.last = step
         self._step = step
         return step
@@ -147,12 +168,20 @@ class MetadataCore:
         if is_capturing(self.resources.device):
             raise _cannot_prepare()
         step = self.latest_step()
-        self.load(step.rows, step.tables, step.position_ids)
+        self.load(step.rows, step.tables, step.position_ids, step.host_state_slots)
 
     def invalidate(self, problem: str) -> None:
         """Makes every forward raise, with this reason, until the next step is loaded."""
         self._problem = problem
         self._step = None
+
+    def _plan_and_send(self, step: Step) -> Step:
+        step.follow(self.last)
+        self.plans.replan(step)
+        if self.shape is not None:
+            self._check_captured_reads(step)
+        step.uploads.send()
+        return step
 
     def _check_captured_reads(self, step: Step) -> None:
         """A replay cannot check its own rule. Which graph will run is unknown, so one of the fullest must suit."""

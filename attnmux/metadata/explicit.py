@@ -1,6 +1,8 @@
 """`prepare()`: loads the batch that the caller has assigned. It never allocates pages, and commits nothing."""
 
-from attnmux.arrays import as_ints
+import numpy as np
+
+from attnmux.arrays import as_ints, check_type
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.metadata.batch import Batch, KVCacheParams
@@ -35,8 +37,7 @@ def _load_assigned(core: MetadataCore) -> None:
     batch = core.assigned
     manager = core.manager
     params = batch.kv_cache_params
-    if params is not None and not isinstance(params, KVCacheParams):
-        raise InvalidInputError(f"kv_cache_params must be a KVCacheParams, got {params!r:.80}")
+    check_type(params, "kv_cache_params", KVCacheParams)
     core.start_step()
     if batch.seq_lens is None:
         if manager is None or core.shape is None:
@@ -50,7 +51,7 @@ def _load_assigned(core: MetadataCore) -> None:
         return
     if core.shape is not None or _has_cached_tokens(params):
         raise InvalidInputError("cached tokens and graph metadata need a kv_cache_manager and use_cache=True")
-    place_without_cache(core, rows, batch.prompt_lens)
+    place_without_cache(core, rows, batch)
     core.load(rows, None, batch.position_ids)
 
 
@@ -63,8 +64,9 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
 
     if params.block_ids_per_seq is not None:
         manager.core.check_open()
-        place_in_cache(core, manager, rows, cached, batch.prompt_lens, None)
-        given = GivenTables(manager, params.block_ids_per_seq, rows)
+        place_in_cache(core, manager, rows, cached, batch, None)
+        _check_max_seq_len(manager, rows)
+        given = GivenTables(manager, params, rows)
         core.had_given_tables = True
         if core.shape is None and rows.slots.any():  # A graph is often captured on made-up tables, which prove nothing.
             manager.core.note_given_tables()
@@ -72,12 +74,23 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
             manager.core.note_given_writes(given.writes.pool_slots)
         return given
 
+    if params.table_rows is not None or params.dummy_page is not None:
+        raise InvalidInputError("table_rows and dummy_page describe block_ids_per_seq, which is missing")
     requests = find_requests(manager, batch.request_ids, rows, known=True)
-    place_in_cache(core, manager, rows, cached, batch.prompt_lens, None)
+    place_in_cache(core, manager, rows, cached, batch, None)
     tables = manager.core.tables(requests, rows.count)
     new_keys = rows.writes(rows.positions())
     tables.check_explicit(rows.cached, rows.slots, new_keys.rows, new_keys.slots)
     return tables
+
+
+def _check_max_seq_len(manager: KVCacheManager, rows: Rows) -> None:
+    """Plans rely on the limit: they drop a window that it makes pointless, and size a graph's buffers by it."""
+    if np.count_nonzero(rows.totals > manager.max_seq_len):
+        row = rows.totals.argmax()
+        raise InvalidInputError(
+            f"row {row} would have {rows.totals[row]} tokens, past max_seq_len={manager.max_seq_len}"
+        )
 
 
 def _has_cached_tokens(params: KVCacheParams | None) -> bool:

@@ -48,15 +48,22 @@ class Writes(NamedTuple):
     pool_slots: Ints | None = None  # Those that are written, if the caller's tables name them on the host.
 
 
-def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_pages: int) -> Writes:
+def examine_writes(
+    rows: Rows, starts: Ints, entries: Ints, page_size: int, num_pages: int, dummy_page: int | None
+) -> Writes:
     """Finds who else reads the pages that the step writes. Row `r` has its pages from `entries[starts[r]]` on.
+
+    Any number of rows may write to `dummy_page`, since nobody wants their results.
 
     Raises:
         InvalidInputError: Two of the step's tokens go to one slot.
     """
     new_keys = rows.writes(rows.positions())
     key_entries = starts[new_keys.rows] + new_keys.slots // page_size
-    written = np.sort(entries[key_entries] * page_size + new_keys.slots % page_size)  # These are slots of the pool.
+    pool_slots = np.sort(entries[key_entries] * page_size + new_keys.slots % page_size)
+    written = pool_slots
+    if dummy_page is not None:
+        written = pool_slots[pool_slots // page_size != dummy_page]
     repeated = written[1:][written[1:] == written[:-1]]
     if len(repeated):
         raise InvalidInputError(f"block_ids_per_seq has two tokens write one slot of page {repeated[0] // page_size}")
@@ -65,7 +72,7 @@ def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_
     is_written[written // page_size] = True
     names_written_page = is_written.take(entries, mode="wrap")  # The ids are in range, and this mode is the fastest.
     if np.count_nonzero(names_written_page) == np.count_nonzero(is_written):
-        return Writes(are_private=True, pool_slots=written)
+        return Writes(are_private=True, pool_slots=pool_slots)
 
     suspects = names_written_page.nonzero()[0]
     row = np.searchsorted(starts[: rows.num_real], suspects, side="right") - 1
@@ -85,7 +92,7 @@ def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_
     if rows.shard:
         lost &= page_start >= rows.shard.spent_pages(rows.num_contexts or 0, page_size)[row] * page_size
     if not lost.any():
-        return Writes(are_private=False, pool_slots=written)
+        return Writes(are_private=False, pool_slots=pool_slots)
     overwritten = Overwritten(
         row=row[lost],
         page=page[lost],
@@ -93,7 +100,7 @@ def examine_writes(rows: Rows, starts: Ints, entries: Ints, page_size: int, num_
         last_token=page_start[lost] + written[end_write[lost] - 1] % page_size,
         first_query=first_query[lost],
     )
-    return Writes(are_private=False, overwritten=overwritten, pool_slots=written)
+    return Writes(are_private=False, overwritten=overwritten, pool_slots=pool_slots)
 
 
 def _cached_slots(rows: Rows, new_keys: NewKeys) -> Ints:

@@ -4,10 +4,12 @@ import numpy as np
 
 from attnmux.arrays import Ints, as_ints
 from attnmux.device import is_capturing
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.config import CacheType
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.metadata.batch import Batch
+from attnmux.metadata.bidirectional import read_spans
 from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.rows import Rows
 
@@ -22,12 +24,13 @@ def find_requests(manager: KVCacheManager, request_ids: object, rows: Rows, know
     return requests
 
 
-def place_without_cache(core: MetadataCore, rows: Rows, prompt_lens: object) -> None:
+def place_without_cache(core: MetadataCore, rows: Rows, batch: Batch) -> None:
     """Completes rows that see only their own tokens."""
     if core.placement is not None and not rows.cross:
         raise InvalidInputError("a context that is split across ranks needs a kv_cache_manager")
     rows.place(np.zeros(rows.count, np.int64))
-    whole_lens = _read_prompt_lens(prompt_lens, rows)
+    _mark_bidirectional(core, rows, batch.bidirectional_spans)
+    whole_lens = _read_prompt_lens(batch.prompt_lens, rows)
     if core.mapping.cp_config:
         rows.prompt_lens = whole_lens
 
@@ -37,7 +40,7 @@ def place_in_cache(
     manager: KVCacheManager,
     rows: Rows,
     cached: Ints,
-    prompt_lens: object,
+    batch: Batch,
     requests: Requests | None,
 ) -> None:
     """Completes rows that follow `cached` tokens. `requests` is given if the manager keeps their lengths."""
@@ -47,15 +50,19 @@ def place_in_cache(
             f"cache {'with' if rows.cross else 'without'} it"
         )
     rows.place(cached)
-    whole_lens = _read_prompt_lens(prompt_lens, rows)
+    _mark_bidirectional(core, rows, batch.bidirectional_spans)
+    whole_lens = _read_prompt_lens(batch.prompt_lens, rows)
     if core.mapping.cp_config is None:
         whole_lens = None  # Only context parallelism has a use for them.
 
     shape = core.shape
     if shape is None:
         rows.prompt_lens = whole_lens
+    elif shape.any_batch:
+        shape.check_any_batch(rows)
+        rows.prompt_lens = whole_lens
     else:
-        tokens_per_row = shape.check(rows, whole_lens)
+        tokens_per_row = shape.check_decode(rows, whole_lens)
         rows.num_contexts = 0
 
     if core.placement is not None and not rows.cross:
@@ -64,10 +71,14 @@ def place_in_cache(
     elif requests is not None:
         manager.core.check_unsplit(requests)
 
-    if shape is not None:
-        rows.pad(shape.num_rows, tokens_per_row)
-        if shape.tokens_per_row is None:
-            core.shape = shape._replace(tokens_per_row=tokens_per_row)
+    if shape is None:
+        return
+    if shape.any_batch:
+        rows.pad_tokens(shape.max_tokens, shape.num_rows)
+        return
+    rows.pad(shape.num_rows, tokens_per_row)
+    if shape.tokens_per_row is None:
+        core.shape = shape._replace(tokens_per_row=tokens_per_row)
 
 
 def load_padding(core: MetadataCore, manager: KVCacheManager) -> None:
@@ -75,7 +86,7 @@ def load_padding(core: MetadataCore, manager: KVCacheManager) -> None:
     no_keys: list[int] | None = [] if manager.cache_type == CacheType.CROSS else None
     rows = Rows([], no_keys, num_contexts=0, num_queries=None)
     requests = manager.core.find([])
-    place_in_cache(core, manager, rows, manager.core.lengths(requests), None, requests)
+    place_in_cache(core, manager, rows, manager.core.lengths(requests), Batch(), requests)
     core.load(rows, manager.core.tables(requests, rows.count), None)
 
 
@@ -83,10 +94,20 @@ def unload(core: MetadataCore) -> None:
     """Forgets a step that has failed. A graph gets padding, so that a replay cannot write to pages handed back."""
     core.last = None
     manager = core.manager
-    if manager is None or core.shape is None or core.shape.tokens_per_row is None:
+    if manager is None or core.shape is None or not core.shape.is_known:
         return
     if not manager.core.closed and not is_capturing(manager.device):
         load_padding(core, manager)
+
+
+def _mark_bidirectional(core: MetadataCore, rows: Rows, spans: object) -> None:
+    if spans is None:
+        return
+    if rows.cross:
+        raise InvalidInputError("bidirectional_spans belong to self attention, but this step has seq_lens_kv")
+    rows.bidirectional = read_spans(spans, rows.cached, rows.totals)
+    if rows.bidirectional is not None and core.placement is not None:
+        raise UnsupportedError("a context that is split across ranks cannot have bidirectional_spans")
 
 
 def _read_prompt_lens(prompt_lens: object, rows: Rows) -> Ints | None:

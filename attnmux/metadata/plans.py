@@ -38,8 +38,7 @@ class Planned(ABC):
         """Notes that a layer uses the entry in this step, and plans it unless that has been done."""
         if self._used_by is not step:
             if self.step is not step:
-                _begin_late_planning(step)
-                self.plan_for(step)
+                self._plan_late(step)
             self.last_used = step.serial
             self._used_by = step
 
@@ -52,6 +51,19 @@ class Planned(ABC):
         self.update(step)
         self.step = step
         self.count += 1
+
+    def _plan_late(self, step: Step) -> None:
+        """A layer that plans for itself may be on another stream than the one that loaded the step."""
+        if is_capturing(step.device):
+            raise _cannot_plan()
+        step.resources.streams.enter_to_plan()
+        try:
+            self.plan_for(step)
+            step.uploads.send()
+        except BaseException:
+            self.step = None
+            step.uploads.cancel_actions()
+            raise
 
     @abstractmethod
     def update(self, step: Step) -> None:
@@ -103,7 +115,7 @@ class PlanCache:
     def replan(self, step: Step) -> None:
         """Plans ahead for a new step, so that its forward calls have only to launch."""
         if self._keeps_all:
-            for entry in self._entries.values():
+            for entry in self._in_planning_order():
                 if entry.count:
                     entry.plan_for(step)
             return
@@ -115,7 +127,7 @@ class PlanCache:
                 latest = entry.last_used
         if latest >= self._next_sweep:
             self._drop_idle(latest)
-        for entry in self._entries.values():
+        for entry in self._in_planning_order():
             if entry.last_used == latest:
                 try:  # noqa: SIM105 (`suppress` costs a microsecond.)
                     entry.plan_for(step)
@@ -134,19 +146,16 @@ class PlanCache:
                 lines += entry.explain()
         return "\n".join(lines) or "nothing is planned yet: a layer's first forward makes its plan"
 
+    def _in_planning_order(self) -> list[Planned]:
+        """Attention plans come first and join the step's one copy. The rest compute from it, which sends it off."""
+        return sorted(self._entries.values(), key=lambda entry: entry.params is None)
+
     def _drop_idle(self, now: int) -> None:
         kept = {key: entry for key, entry in self._entries.items() if entry.last_used > now - IDLE_STEPS}
         if len(kept) < len(self._entries) or len(self.bindings) > _MAX_BINDINGS:
             self.bindings.clear()
             self._entries = kept
         self._next_sweep = now + IDLE_STEPS
-
-
-def _begin_late_planning(step: Step) -> None:
-    """A layer that plans for itself may be on another stream than the one that loaded the step."""
-    if is_capturing(step.device):
-        raise _cannot_plan()
-    step.resources.streams.enter_to_plan()
 
 
 def _cannot_plan() -> InvalidInputError:

@@ -1,12 +1,13 @@
-"""What a metadata object keeps from step to step: its scratch memory, its upload buffer and its log of writes."""
+"""What a metadata object keeps from step to step: its scratch memory, its upload buffers and its log of writes."""
 
 import torch
 
-from attnmux.device import StreamOrder, Uploader, allocate
+from attnmux.device import StreamOrder, allocate
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.metadata.stamps import Stamps
 from attnmux.metadata.writes import WriteLog
+from attnmux.uploads import StagedArrays, Uploads
 
 _ALIGNMENT = 16  # Kernels want their scratch memory aligned to so many bytes.
 
@@ -39,7 +40,12 @@ class Resources:
         device: The device of the steps.
         workspace: Scratch memory for kernels.
         streams: The order of the work across CUDA streams.
-        uploader: The buffer of each step's positions and slots.
+        last_use: What `streams.checkpoints` was when the latest step was last used.
+        uploads: What has yet to be sent to the device.
+        step_arrays: The room for each step's positions, last tokens and slots. Under a graph they never move.
+        given_axes: The room for mRoPE's positions.
+        key_entries: The room for each new key's entry in a block table that only the device has.
+        table_arrays: For each layer group, the room for what its block table sends.
         log: The cache writes of the current step.
     """
 
@@ -48,7 +54,13 @@ class Resources:
         self.device = device
         self.workspace = workspace
         self.streams = StreamOrder(device) if manager is None else manager.core.streams
-        self.uploader = Uploader(device, torch.int64)
+        self.last_use = 0
+        self.uploads = Uploads(device)
+        self.step_arrays = StagedArrays(torch.int64)
+        self.given_axes = StagedArrays(torch.int64)
+        self.key_entries = StagedArrays(torch.int64)
+        num_groups = 0 if manager is None else len(manager.core.pool_sizes)
+        self.table_arrays = [StagedArrays(torch.int32) for _ in range(num_groups)]
         self.log = WriteLog()
         if manager is not None and manager.core.reuses_prefixes:
             self.log.stamps = Stamps(manager.num_layers, device)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnmux.arrays import Ints, as_int, as_ints, indptr, ranges, zero_padded
+from attnmux.arrays import Ints, as_int, as_ints, indptr, padded, ranges, zero_padded
 from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
+from attnmux.metadata.bidirectional import BidirectionalSpans
 from attnmux.parallel.placement import Placement, Shard, Spans
 
 
@@ -21,12 +22,14 @@ class NewKeys(NamedTuple):
 class Rows:
     """The checked lengths of a step's rows.
 
-    They are built in stages: the constructor, `place`, and where needed `split_across_ranks` and `pad`. Once a `Step`
+    They are built in stages: the constructor, `place`, and where needed `split_across_ranks` and padding. Once a `Step`
     has them, they never change.
 
     Attributes:
         count: The number of rows, a graph's padding included.
         num_real: The number without the padding, which comes last.
+        num_listed: The entries of the step's device arrays that have one for each row. A graph fixes it.
+        any_batch: Whether the rows are padded for a graph that is sized by tokens.
         num_tokens: The number of queries in all rows.
         num_keys: The number of new keys in all rows.
         num_contexts: How many leading rows are contexts, or None if the caller has not said.
@@ -42,14 +45,15 @@ class Rows:
         spans: The queries, as runs of consecutive positions.
         shard: Where this rank stores each row, if contexts are split across ranks.
         prompt_lens: Each row's whole context length, if it is given and the mapping has a `cp_config`.
+        bidirectional: The spans whose tokens see each other in both directions, or None if the step has none.
     """
 
     def __init__(self, seq_lens: object, seq_lens_kv: object, num_contexts: object, num_queries: object) -> None:
-        if type(seq_lens) is list and seq_lens.count(1) == len(seq_lens) <= MAX_ROWS:
+        if type(seq_lens) is list and _are_ones(seq_lens):
             self.q_lens = _ones(len(seq_lens))
         else:
             self.q_lens = as_ints(seq_lens, "seq_lens", high=MAX_STEP_TOKENS)
-        self.count = self.num_real = len(self.q_lens)
+        self.count = self.num_real = self.num_listed = len(self.q_lens)
         if self.count > MAX_ROWS:
             raise InvalidInputError(f"a step takes up to {MAX_ROWS} rows, got {self.count}")
         self.cross = seq_lens_kv is not None
@@ -63,6 +67,8 @@ class Rows:
         self.num_contexts = _count_contexts(num_contexts, num_queries, self.count)
         self.shard: Shard | None = None
         self.prompt_lens: Ints | None = None
+        self.bidirectional: BidirectionalSpans | None = None
+        self.any_batch = False
 
     def place(self, cached: Ints) -> None:
         """Puts each row's new tokens after its `cached` ones."""
@@ -84,19 +90,25 @@ class Rows:
             self.single = False
 
     def pad(self, count: int, tokens_per_row: int) -> None:
-        """Adds rows that have queries but no keys, up to `count` rows."""
-        if count == self.count:
+        """Adds rows that have queries but no keys, up to `count` rows of this length."""
+        self.num_listed = count
+        if count > self.count:
+            self._pad_to(_ones(count) if tokens_per_row == 1 else np.full(count, tokens_per_row))
+
+    def pad_tokens(self, num_tokens: int, max_rows: int) -> None:
+        """Adds queries that have no keys, up to `num_tokens` in all, for a graph that takes any batch.
+
+        They form one row. Only a decode step gets rows of one token instead, so that it keeps its short cuts.
+        """
+        self.any_batch = True
+        self.num_listed = max_rows
+        remaining = num_tokens - self.num_tokens
+        if not remaining:
             return
-        self.count = count
-        self.cached = zero_padded(self.cached, count)
-        self.totals = zero_padded(self.totals, count)
-        self.slots = zero_padded(self.slots, count)
-        self.q_lens = np.full(count, tokens_per_row)
-        self.kv_lens = np.zeros(count, np.int64) if self.cross else self.q_lens
-        self._find_starts()
-        self.spans = self._one_span_per_row()
-        if self.shard:
-            self.shard = self.shard.padded(count)
+        if self.single and self.count:
+            self._pad_to(_ones(num_tokens))
+        else:
+            self._pad_to(padded(self.q_lens, self.count + 1, remaining))
 
     def follows(self, earlier: "Rows") -> bool:
         """Whether both steps decode one token in each row, this one straight after the other."""
@@ -107,12 +119,20 @@ class Rows:
         return self.cached.tobytes() == earlier.totals.tobytes()
 
     def positions(self) -> Ints:
-        """Each query's position."""
-        if self.cross:
-            return ranges(0, self.q_lens)
-        if self.single:
+        """Each query's position. Padding has position 0, which any model's embeddings cover."""
+        if self.single and not self.cross:
             return self.spans.position
-        return ranges(self.spans.position, self.spans.length)
+        positions = ranges(0, self.q_lens) if self.cross else ranges(self.spans.position, self.spans.length)
+        if self.count > self.num_real:
+            positions[self.q_starts[self.num_real] :] = 0
+        return positions
+
+    def last_tokens(self) -> Ints:
+        """The index of each row's last query, `num_listed` in all. For an empty row it is that of the query before."""
+        last_tokens = self.q_starts[:-1] if self.single else np.maximum(self.q_starts[1:] - 1, 0)
+        if self.any_batch:
+            return zero_padded(last_tokens[: self.num_real], self.num_listed)
+        return last_tokens
 
     def writes(self, positions: Ints) -> NewKeys:
         """Where this rank stores the step's keys. `positions` is the result of `positions()`."""
@@ -127,6 +147,21 @@ class Rows:
             return NewKeys(rows, self.shard.slots(rows, positions))
         return NewKeys(rows, positions)
 
+    def _pad_to(self, q_lens: Ints) -> None:
+        count = self.count = len(q_lens)
+        has_own_slots = self.slots is not self.totals
+        self.cached = zero_padded(self.cached, count)
+        self.totals = zero_padded(self.totals, count)
+        self.slots = zero_padded(self.slots, count) if has_own_slots else self.totals
+        self.q_lens = q_lens
+        self.kv_lens = np.zeros(count, np.int64) if self.cross else q_lens
+        self._find_starts()
+        self.spans = self._one_span_per_row()
+        if self.shard:
+            self.shard = self.shard.padded(count)
+        if self.prompt_lens is not None:
+            self.prompt_lens = zero_padded(self.prompt_lens, count)
+
     def _find_starts(self) -> None:
         # Most steps decode one token in each row, and skip the work of ragged ones.
         self.single = self.q_lens is _ones(self.count) or not np.count_nonzero(self.q_lens - 1)
@@ -137,6 +172,11 @@ class Rows:
 
     def _one_span_per_row(self) -> Spans:
         return Spans(_numbers(self.count), self.q_starts[:-1], self.q_lens, self.cached)
+
+
+def _are_ones(seq_lens: list[object]) -> bool:
+    """The types come first, because 1.0 equals 1 too."""
+    return set(map(type, seq_lens)) == {int} and seq_lens.count(1) == len(seq_lens) <= MAX_ROWS
 
 
 def _count_contexts(num_contexts: object, num_queries: object, num_rows: int) -> int | None:

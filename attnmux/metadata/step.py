@@ -1,13 +1,14 @@
 """A loaded step: its rows, its page tables, and the few device tensors that every layer needs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from attnmux.arrays import Ints, as_array, check_range
+from attnmux.arrays import Ints, as_array, check_range, padded
 from attnmux.configs.layer import AttentionInputType
-from attnmux.device import upload
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.views import PageTable, RequestTables
 from attnmux.limits import MAX_POSITION
@@ -21,13 +22,32 @@ _SKIP = -1  # The slot of a key that this rank doesn't store.
 _MANAGED_WRITES = Writes(are_private=True)  # The manager copies a shared page before a row writes to it.
 
 
-class _DeviceLookup(NamedTuple):
-    """The slots that a block table on the device has yet to give."""
+class StateSlots(NamedTuple):
+    """Where each row's recurrent state is in the cache's state buffers, as int64 tensors on the device.
 
-    group: int
-    entries: torch.Tensor  # Each key's entry in the table.
-    offsets: torch.Tensor  # Each key's place in its page.
-    page_size: int
+    Attributes:
+        read: The slot that has the row's state before the step. For a new request it holds zeros.
+        write: The slot that takes its state after the step.
+    """
+
+    read: torch.Tensor
+    write: torch.Tensor
+
+
+class HostStateSlots(NamedTuple):
+    """The same on the host, without a graph's padding."""
+
+    read: Ints
+    write: Ints
+
+
+class DeviceArrays(NamedTuple):
+    """A step's arrays on the device. They are filled once the step is loaded, and under a graph they never move."""
+
+    positions: torch.Tensor
+    last_token_indices: torch.Tensor
+    slots: list[torch.Tensor]
+    state_slots: StateSlots | None
 
 
 class Step:
@@ -38,12 +58,12 @@ class Step:
         tables: The rows' page tables, or None for a step without a cache.
         position_ids: The caller's positions for RoPE, or None.
         resources: What the steps of one metadata object share, such as `resources.workspace`.
+        state_slots: The rows' slots for recurrent state, if the cache keeps any.
 
     Attributes:
         device: The device of the step's tensors.
-        positions: Each query's position.
-        last_token_indices: The index of each row's last query.
-        slots: For each layer group, each new key's slot in the pool, or -1 for a key that isn't stored.
+        uploads: The step's one copy to the device, which a plan's own arrays can join.
+        arrays: The step's tensors, for use after planning. While planning, use the properties of the same names.
         kind: Whether it is cross attention, and whether it has a cache. A plan serves one kind.
         continues: The rows of the previous step, if this one only adds a token to each of the same requests.
         serial: The step's number on its metadata. A `prepare()` inside `step()` keeps the number.
@@ -54,7 +74,14 @@ class Step:
         InvalidInputError: `position_ids` has the wrong shape, type or range.
     """
 
-    def __init__(self, rows: Rows, tables: Tables | None, position_ids: object, resources: Resources) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        tables: Tables | None,
+        position_ids: object,
+        resources: Resources,
+        state_slots: HostStateSlots | None = None,
+    ) -> None:
         self.rows = rows
         self.tables = tables
         self.resources = resources
@@ -68,22 +95,37 @@ class Step:
         if position_ids is not None:
             self.position_ids = _read_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
 
-        resources.streams.enter_to_plan()  # This also covers the plans that are made as the step is loaded.
-        positions = rows.positions()
-        slots, lookups = self._find_slots(positions)
-        last_tokens = rows.q_starts[:-1] if rows.single else np.maximum(rows.q_starts[1:] - 1, 0)
-        self.positions, self.last_token_indices, *self.slots = resources.uploader(positions, last_tokens, *slots)
-        for lookup in lookups:
-            pages = self.page_entries(lookup.group)[lookup.entries]
-            self.slots[lookup.group][: len(pages)] = pages * lookup.page_size + lookup.offsets
+        self.host_state_slots = state_slots
+        self.uploads = resources.uploads
         self._given_axes: torch.Tensor | None = None
-        if self.position_ids is not None:
-            self._use_position_ids(self.position_ids)
+        self._staged_entries: dict[int, torch.Tensor] = {}  # by layer group
+        self._staged_round = -1
+        self.uploads.start_step()
+        self._stage_arrays()
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """Each query's position."""
+        self.uploads.send()
+        return self.arrays.positions
+
+    @property
+    def last_token_indices(self) -> torch.Tensor:
+        """The index of each row's last query."""
+        self.uploads.send()
+        return self.arrays.last_token_indices
+
+    @property
+    def slots(self) -> list[torch.Tensor]:
+        """For each layer group, each new key's slot in the pool, or -1 for a key that isn't stored."""
+        self.uploads.send()
+        return self.arrays.slots
 
     @property
     def axes(self) -> torch.Tensor:
         """The positions that RoPE uses, as `[1, tokens]`, or `[3, tokens]` for mRoPE."""
-        return self.positions[None] if self._given_axes is None else self._given_axes
+        self.uploads.send()
+        return self.arrays.positions[None] if self._given_axes is None else self._given_axes
 
     def follow(self, last: "Step | None") -> None:
         """Sets `continues` if this is a steady decode step. The metadata calls it, and a backend must not.
@@ -145,43 +187,122 @@ class Step:
         Raises:
             InvalidInputError: The step has no cache.
         """
-        return self._cache_tables().on_device(group)
+        entries = self.staged_page_entries(group)
+        self.uploads.send()
+        return entries
+
+    def staged_page_entries(self, group: int) -> torch.Tensor:
+        """Gives the same tensor as `page_entries`, but leaves bringing it up to date to the step's one copy.
+
+        Args:
+            group: The layer group, `PlanParams.layer_group`.
+
+        Returns:
+            A tensor that launches may read, and so may actions that are then queued with `uploads.then`.
+
+        Raises:
+            InvalidInputError: The step has no cache.
+        """
+        if self._staged_round != self.uploads.round:
+            self._staged_entries = {}
+            self._staged_round = self.uploads.round
+        if group not in self._staged_entries:
+            tables = self._cache_tables()
+            if isinstance(tables, GivenTables):
+                return tables.on_device(self.resources)
+            return tables.on_device(group)
+        return self._staged_entries[group]
+
+    def _send_table_changes(self, group: int, apply: Callable[..., None], *arrays: Ints) -> None:
+        on_device = self.resources.table_arrays[group](self.uploads, *arrays)
+        self.uploads.then(partial(apply, *on_device))
 
     def _cache_tables(self) -> Tables:
         if self.tables is None:
             raise InvalidInputError("this step has no cache")
         return self.tables
 
-    def _find_slots(self, positions: Ints) -> tuple[list[Ints], list[_DeviceLookup]]:
-        """Each layer group's slot for each new key, and those that must be looked up on the device afterwards."""
+    def _stage_arrays(self) -> None:
+        rows = self.rows
+        ids = self.position_ids
+        positions = rows.positions()
+        slots, key_entries = self._find_slots(positions)
+        if isinstance(ids, np.ndarray):
+            positions = padded(ids[0], rows.num_tokens, 0)
+        state_slots = self._padded_state_slots()
+
+        # The last tokens don't follow the positions, or torch.compile would tie their offset to the number of tokens.
+        staged = self.resources.step_arrays(self.uploads, positions, *slots, rows.last_tokens(), *state_slots)
+        after_slots = 1 + len(slots)
+        self.arrays = DeviceArrays(
+            positions=staged[0],
+            slots=staged[1:after_slots],
+            last_token_indices=staged[after_slots],
+            state_slots=StateSlots(*staged[-2:]) if state_slots else None,
+        )
+        if key_entries is not None:
+            self._look_up_pages(key_entries)
+        if ids is not None:
+            self._use_position_ids(ids)
+
+    def _find_slots(self, positions: Ints) -> tuple[list[Ints], Ints | None]:
+        """Returns each layer group's slot for each new key.
+
+        If only the device has the block table, those are the keys' places within their pages, and the second result is
+        each key's entry in the table.
+        """
         manager = self.resources.manager
         if self.tables is None or manager is None:
-            return [], []
+            return [], None
         page_size = manager.tokens_per_block
         num_keys = self.rows.num_keys
         new_keys = self.rows.writes(positions)
         page_indices, offsets = np.divmod(new_keys.slots, page_size)
         slots: list[Ints] = []
-        lookups = []
+        key_entries = None
         for group in range(len(manager.core.pool_sizes)):
             table = self.tables.table(group)
             entries = table.starts[new_keys.rows] + page_indices
             if table.host is None:
-                on_device = upload(np.stack([entries, offsets]), self.device)
-                lookups.append(_DeviceLookup(group, on_device[0], on_device[1], page_size))
-                slots.append(np.full(num_keys, _SKIP))
-                continue
-            found = table.host[entries] * page_size + offsets
+                key_entries = entries
+                found = offsets
+            else:
+                found = table.host[entries] * page_size + offsets
             if len(found) < num_keys:
-                found = np.concatenate([found, np.full(num_keys - len(found), _SKIP)])
+                found = padded(found, num_keys, _SKIP)
             slots.append(found)
-        return slots, lookups
+        return slots, key_entries
+
+    def _look_up_pages(self, key_entries: Ints) -> None:
+        """Has the device complete the slots. Such a table is the caller's, and serves every layer group."""
+        manager = self.resources.manager
+        if manager is None or not len(key_entries):
+            return
+        (index,) = self.resources.key_entries(self.uploads, key_entries)
+        entries = self.staged_page_entries(0)
+        slots = self.arrays.slots
+
+        def add_pages() -> None:
+            pages = entries.index_select(0, index)
+            for of_group in slots:
+                of_group[: len(index)].add_(pages, alpha=manager.tokens_per_block)
+
+        self.uploads.then(add_pages)
+
+    def _padded_state_slots(self) -> list[Ints]:
+        return []
 
     def _use_position_ids(self, ids: Ints | torch.Tensor) -> None:
-        on_device = ids.to(torch.int64) if isinstance(ids, torch.Tensor) else upload(ids, self.device)
-        num_padding = self.rows.num_tokens - on_device.shape[1]
-        self._given_axes = torch.nn.functional.pad(on_device, (0, num_padding))
-        self.positions.copy_(self._given_axes[0])
+        num_axes, num_given = ids.shape
+        num_tokens = self.rows.num_tokens
+        if isinstance(ids, torch.Tensor):
+            self._given_axes = torch.nn.functional.pad(ids.to(torch.int64), (0, num_tokens - num_given))
+            self.uploads.then(partial(self.arrays.positions.copy_, self._given_axes[0]))
+        elif num_axes > 1:
+            axes = np.zeros((num_axes, num_tokens), np.int64)
+            axes[:, :num_given] = ids
+            (flat,) = self.resources.given_axes(self.uploads, axes.ravel())
+            self._given_axes = flat.view(axes.shape)
 
 
 def _read_position_ids(given: object, num_tokens: int, device: torch.device) -> Ints | torch.Tensor:

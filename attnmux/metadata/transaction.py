@@ -106,10 +106,10 @@ class StepTransaction:
         rows = Rows(batch.seq_lens, seq_lens_kv, batch.num_contexts, batch.num_queries)
         tables = None
         if manager is None:
-            place_without_cache(core, rows, batch.prompt_lens)
+            place_without_cache(core, rows, batch)
         else:
             requests = find_requests(manager, batch.request_ids, rows, known=False)
-            place_in_cache(core, manager, rows, manager.core.lengths(requests), batch.prompt_lens, requests)
+            place_in_cache(core, manager, rows, manager.core.lengths(requests), batch, requests)
             cross_manager = self._cross_manager()
             if with_cross is not None and cross_manager is not None:
                 check_encoders(manager.core, cross_manager.core, requests, with_cross.seq_lens_kv)
@@ -127,6 +127,7 @@ class StepTransaction:
             batch.prompt_lens,
             batch.position_ids,
             KVCacheParams(manager is not None, rows.cached[: rows.num_real]),
+            batch.bidirectional_spans,
         )
         core.load(rows, tables, batch.position_ids)
         if core.resources.log.stamps is not None:

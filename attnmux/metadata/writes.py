@@ -13,12 +13,14 @@ class WriteLog:
     Attributes:
         serial: The number of the current step.
         stamps: The witness of the writes that a graph has captured. It is None if nothing can be published, and under
-            `DecodeGraphs`, which reports its replays itself.
+            `DecodeGraphs` and `StepGraphs`, which report their replays themselves.
+        graph_rows: The most rows, under a graph that takes any batch. A captured call covers however many come.
     """
 
     def __init__(self) -> None:
         self.serial = 0
         self.stamps: Stamps | None = None
+        self.graph_rows: int | None = None
         self._writes: dict[tuple[int, int, int, int], Write] = {}
 
     def start_step(self) -> None:
@@ -28,6 +30,7 @@ class WriteLog:
 
     def note_write(self, layer_idx: int, rule: Rule, first_row: int, last_row: int) -> None:
         """Notes that a layer has issued its cache write for rows `[first_row, last_row)` under this rule."""
+        last_row = self.graph_rows or last_row
         write = (layer_idx, rule, first_row, last_row)
         if self.stamps is not None and self.stamps.record_if_capturing(write):
             return  # A captured write has not happened, and perhaps never will.

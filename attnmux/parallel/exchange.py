@@ -69,17 +69,22 @@ class Exchange:
             InvalidInputError: If the ranks disagree. On a GPU the LSEs are NaN instead, and a later step raises.
         """
         ranks = self._mapping.cp_size
-        message = torch.cat([out.flatten(), lse.flatten(), self._checksum + tag % _CHECKSUMS])
+        checksum = self._checksum + tag % _CHECKSUMS
+        message = torch.cat([out.flatten(), lse.flatten(), checksum])
         if ranks > 1:
             _agree_on_size(self._mapping, len(message))
         messages = message.new_empty(ranks * len(message))
         _all_gather(messages, message, self._mapping.cp_group)
-        outs, lses, checksums = messages.view(ranks, -1).split_with_sizes([out.numel(), lse.numel(), 1], 1)
+        by_rank = messages.view(ranks, len(message))
+        outs = by_rank[:, : out.numel()]
+        lses = by_rank[:, out.numel() : -1]
+        checksums = by_rank[:, -1]
 
-        disagree = (checksums != message[-1]).any()
+        disagree = (checksums != checksum).any()
         if out.is_cuda:  # Reading the flag would stall the host.
             lses = lses.masked_fill(disagree, torch.nan)
-            self._disagreed_on_host.copy_(self._disagreed.logical_or_(disagree), non_blocking=True)
+            self._disagreed.logical_or_(disagree)
+            self._disagreed_on_host.copy_(self._disagreed, non_blocking=True)
         elif disagree:
             raise InvalidInputError(_DISAGREEMENT)
         return Gathered(outs=outs.view(ranks, *out.shape), lses=lses.view(ranks, *lse.shape))

@@ -34,7 +34,9 @@ class Share(NamedTuple):
     def of(cls, context_lens: Ints, mapping: Mapping) -> "Share":
         """Deals out whole blocks. Where they don't divide evenly, the first ranks get one more."""
         star = star_config(mapping)
-        blocks_each, blocks_left = np.divmod(ceil_div(context_lens, star.block_size), mapping.cp_size)
+        num_blocks = ceil_div(context_lens, star.block_size)
+        blocks_each = num_blocks // mapping.cp_size
+        blocks_left = num_blocks % mapping.cp_size
 
         def first_position(rank: int) -> Ints:
             first_block = blocks_each * rank + np.minimum(rank, blocks_left)
