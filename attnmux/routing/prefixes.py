@@ -17,7 +17,7 @@ _TILE_NS = 25  # that block's time per key
 
 def share_prefixes(group: Group, step: Step, params: PlanParams, card: Card) -> list[Group]:
     """Returns the group without its shared prefixes and a group of those, or the group alone if that is faster."""
-    if not params.paged or params.graph:  # A graph of fixed rows cannot gain a launch.
+    if not params.paged:
         return [group]
     prefixes = find_shared_prefixes(group, step.page_table(params.layer_group or 0), params)
     if prefixes is None:

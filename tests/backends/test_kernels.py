@@ -149,7 +149,7 @@ def triton_layer_with_sinks(lens, sinks, mask=None, **options):
 
 @pytest.fixture
 def sinks_given_to_triton(monkeypatch):
-    from attnmux.backends.triton.launcher import TritonKernel
+    from attnmux.backends.triton.group_kernel import TritonKernel
 
     run, given = TritonKernel.run, []
 
@@ -204,7 +204,7 @@ def test_a_long_fp8_history_is_dequantised_in_bounded_scratch():
 
 @pytest.mark.gpu
 def test_triton_compiles_nothing_for_a_new_length():
-    from attnmux.backends.triton.kernel import attend
+    from attnmux.backends.triton.kernels.attend import attend
 
     bench = Bench("TRITON", 2**14, layer={"batch_invariant": True})
     bench.step([0, 1], [100, 900])

@@ -46,7 +46,7 @@ def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
     card = card_of(step.device)
     first_row, _ = step.row_range(params.input_type)
     chooser = KernelChooser(step.rows, first_row, params, card)
-    if params.latent:
+    if params.latent or params.graph:  # A graph cannot gain the launch for a prefix.
         return route(group, chooser)
     launches = []
     for part in share_prefixes(group, step, params, card):

@@ -4,7 +4,7 @@ import torch
 
 from attnmux.backends.triton.routes import route_step
 from attnmux.forward.backend import AttentionBackend
-from attnmux.forward.kernel import Kernel
+from attnmux.forward.kernel import BatchKernel, Kernel
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
@@ -12,7 +12,7 @@ from attnmux.ops.dispatch import NO_GPU, gpu_capability, has_triton, interpretin
 
 
 class TritonAttention(AttentionBackend):
-    """Runs a layer on a Triton kernel, which takes any head size up to 256, float32, biases and 8-bit caches.
+    """Runs a layer on a Triton kernel, which takes heads of any size, MLA, float32, biases and 8-bit caches.
 
     The arguments are those of `AttentionBackend`.
     """
@@ -29,7 +29,10 @@ class TritonAttention(AttentionBackend):
             "relative bias",
             "FP8 cache",
             "INT8 cache",
+            "MLA",
+            "separate value size",
             "CUDA graphs",
+            "graphs of any batch",
             "batch invariance",
         }
     )
@@ -53,8 +56,8 @@ class TritonAttention(AttentionBackend):
         """
         reasons = []
         has_fp8_cache = params.kv_dtype == torch.float8_e4m3fn
-        if params.head_dim > 256 and not params.latent:
-            reasons.append(f"it takes head sizes up to 256, got {params.head_dim}")
+        if params.any_batch and cls._has_own_kernels():
+            reasons.append("its own make_kernel cannot serve a graph that takes any batch")
         if params.device_type != "cuda":
             if not interpreting():
                 reasons.append("it needs tensors on a GPU")
@@ -84,6 +87,26 @@ class TritonAttention(AttentionBackend):
             params: The static facts of the layer.
             device: The device of its tensors.
         """
-        from attnmux.backends.triton.launcher import TritonKernel
+        from attnmux.backends.triton.group_kernel import TritonKernel
 
         return TritonKernel(params, device)
+
+    @classmethod
+    def make_batch_kernel(cls, params: PlanParams, device: torch.device) -> BatchKernel | None:
+        """Returns the kernel that runs whole steps under a graph, and otherwise None.
+
+        Args:
+            params: The static facts of the layer.
+            device: The device of its tensors.
+        """
+        if not params.graph or cls._has_own_kernels():
+            return super().make_batch_kernel(params, device)
+        from attnmux.backends.triton.batch_kernel import TritonBatchKernel
+
+        return TritonBatchKernel(params, device)
+
+    @classmethod
+    def _has_own_kernels(cls) -> bool:
+        """Whether a subclass has replaced the kernels, which TRITON's batch kernel would then bypass."""
+        owner = next(base for base in cls.__mro__ if "make_kernel" in vars(base))
+        return owner is not TritonAttention or cls.batch_kernel is not None

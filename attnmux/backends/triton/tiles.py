@@ -1,12 +1,12 @@
 """The shape of the Triton kernel's thread block for each size of segment, and what such a block costs."""
 
+from bisect import bisect_left
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from attnmux.arrays import next_power_of_2
-from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.routing.card import Card
 from attnmux.routing.costs import KernelProfile
@@ -15,6 +15,8 @@ from attnmux.routing.costs import KernelProfile
 DECODE = "triton decode"  # up to 16
 SHORT = "triton short"  # up to 64
 PREFILL = "triton prefill"
+KERNELS = (DECODE, SHORT, PREFILL)
+MOST_PAIRS = (16, 64)  # of the first two
 
 _profile = partial(KernelProfile, packs_heads=True, merge_ns=1.0)
 _small = partial(_profile, tile=16, resident=2, disorder=0.15, min_split=64)
@@ -41,12 +43,31 @@ class TileShape(NamedTuple):
     keys: int  # in each turn of its loop
     warps: int
     stages: int  # of Triton's software pipeline
+    most_key_width: int = 256  # the elements of a key's body that it holds at once
+    most_value_width: int = 256  # the elements of a value that it computes
 
 
-def tile_shape(group: Group, params: PlanParams, card: Card) -> TileShape:
-    """Returns the shape for a routed group, sized to keep a block's keys and values within shared memory."""
-    is_decode = group.kernel == DECODE
-    width = next_power_of_2(params.head_dim)
+def kernels_up_to(pairs: int) -> tuple[str, ...]:
+    """Returns the kernels that segments of up to so many (query, head) pairs may need."""
+    return KERNELS[: bisect_left(MOST_PAIRS, pairs) + 1]
+
+
+def body_size(params: PlanParams) -> int:
+    """Returns the leading elements of a key that are multiplied in one product. The rest are its tail."""
+    if params.latent == "generation":
+        return params.v_head_dim
+    for body in (128, 256, 512):
+        if body < params.head_dim <= body + body // 2:
+            return body
+    return params.head_dim
+
+
+def tile_shape(kernel: str, reads_pages: bool, params: PlanParams, card: Card) -> TileShape:
+    """Returns the shape of a launch's blocks, sized to keep their keys and values within shared memory."""
+    is_decode = kernel == DECODE
+    width = next_power_of_2(max(params.head_dim, params.v_head_dim))
+    if width > 256:
+        return _shape_for_wide_heads(is_decode, params, card)
     if params.dtype == torch.float32:
         pairs = 16 if is_decode or width > 128 else 32
         return TileShape(pairs=pairs, keys=32, warps=4, stages=2)
@@ -60,17 +81,30 @@ def tile_shape(group: Group, params: PlanParams, card: Card) -> TileShape:
             # Converting or padding takes instructions, which more blocks hide better.
             return TileShape(pairs=16, keys=64, warps=2, stages=3)
         return TileShape(pairs=16, keys=128, warps=4, stages=2)
-    if group.kernel == SHORT:
+    if kernel == SHORT:
         return TileShape(pairs=64, keys=64, warps=4, stages=3)
     # Looking up pages takes two of the stages. Masks and biases would be staged too, and need the room.
-    if group.source == "pages" and params.mask != "custom" and params.bias != "relative":
+    if reads_pages and params.mask != "custom" and params.bias != "relative":
         return TileShape(pairs=128, keys=64, warps=8, stages=5)
     return TileShape(pairs=128, keys=64, warps=8, stages=3)
 
 
-def tile_profile(group: Group, params: PlanParams, card: Card) -> KernelProfile:
-    """Returns the costs of the block that `tile_shape` gives this group."""
-    tile = tile_shape(group, params, card).pairs
+def _shape_for_wide_heads(is_decode: bool, params: PlanParams, card: Card) -> TileShape:
+    """Heads of more than 256, which MLA's generation phase usually has."""
+    body = body_size(params)
+    fits_whole = body <= 512 and params.head_dim - body <= 128
+    if params.dtype == torch.float32 or not fits_whole:
+        return TileShape(pairs=16, keys=16, warps=4, stages=1)
+    if not card.hopper:
+        return TileShape(pairs=16, keys=16, warps=4, stages=2, most_key_width=512, most_value_width=512)
+    if is_decode:
+        return TileShape(pairs=16, keys=32, warps=4, stages=3, most_key_width=512, most_value_width=512)
+    return TileShape(pairs=64, keys=32, warps=8, stages=3, most_key_width=512, most_value_width=512)
+
+
+def tile_profile(kernel: str, params: PlanParams, card: Card) -> KernelProfile:
+    """Returns the costs of the block that `tile_shape` gives this kernel."""
+    tile = tile_shape(kernel, True, params, card).pairs
     if params.dtype == torch.float32:
         return KernelProfile(
             tile=tile,

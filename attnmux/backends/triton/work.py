@@ -1,91 +1,141 @@
-"""The Triton kernel's work list: what a work item holds, and how the host makes the list from segments."""
+"""The Triton kernel's work items: what one holds, and how the host makes them from a group's segments."""
 
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from attnmux.arrays import Ints, ceil_div, indptr, ranges
+from attnmux.arrays import Ints, ceil_div, ranges
 from attnmux.forward.segments import Group
+from attnmux.limits import MAX_POSITION
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 
 Number = TypeVar("Number")
 
+_ANY_DISTANCE = MAX_POSITION - 1
+
+# With `batch_invariant`, a segment that is split has up to so many pieces, each a multiple of so many keys.
+_INVARIANT_PIECES = 16
+_INVARIANT_UNIT = 128
+
 
 class WorkItem(NamedTuple, Generic[Number]):
-    """One tile of a segment's queries, against all the segment's keys. On the device it is a run of int32.
+    """One tile of a segment's queries, against one piece of its keys. On the device it is a run of int32.
 
     The host holds an array in each field, with an entry for each item. The kernel holds its own item's numbers.
 
     Attributes:
-        q_start: The segment's first query, among the tokens of `q`.
-        out_start: Its first result, among the tokens of `out`.
-        q_len: Its queries.
-        k_len: Its keys.
-        offset: The position of its first query, less that of its first key.
-        k_base: Its first entry of the page list; or, without pages, its first key among the tokens of `k`.
-        k_skip: The keys to skip in its first page.
-        mask_start: Its first entry of the joined custom masks.
+        q_start: The segment's first query, among the tokens of `q`, or in the step's list of queries if it has one.
+        q_len: The segment's queries.
+        tile: Which of their tiles of (query, head) pairs this is.
+        is_part: 1 if its results have yet to be merged with others.
+        out_start: The first query's result, among the parts or else among the tokens of `out`.
+        k_base: The first entry of its row's block table; or, without pages, its first key among the tokens of `k`.
+        k_start: The piece's first key, counted from there.
+        k_len: The piece's keys.
+        offset: The position of the first query, less that of the first key.
+        behind: How far before its own position a query sees.
+        ahead: How far after it.
+        mask_start: The entry of the first query and key in the joined custom masks.
         mask_width: The entries of the custom mask for each query.
-        tile: Which of its tiles of (query, head) pairs this is.
     """
 
     q_start: Number
-    out_start: Number
     q_len: Number
+    tile: Number
+    is_part: Number
+    out_start: Number
+    k_base: Number
+    k_start: Number
     k_len: Number
     offset: Number
-    k_base: Number
-    k_skip: Number
+    behind: Number
+    ahead: Number
     mask_start: Number
     mask_width: Number
-    tile: Number
 
 
-def work_list(group: Group, step: Step, params: PlanParams, tile_pairs: int, page_bounds: Ints | None) -> Ints:
-    """Makes the work items of a launch.
+class WorkTable:
+    """Work items on the host. They begin as whole segments, and are then cut by keys and by queries.
 
-    Args:
-        group: The launch's segments.
-        step: The step that they belong to.
-        params: The layer.
-        tile_pairs: The (query, head) pairs in a tile.
-        page_bounds: Where each segment's pages begin in the page list, or None if the keys are `forward`'s own.
-
-    Returns:
-        An `[items, fields]` array. The longest items come first, so that short ones fill the last wave.
+    Attributes:
+        array: The items, as `[fields, items]`.
+        items: Its rows by name.
     """
-    segments = group.segments
-    fields = _one_item_per_segment(group, step, params, page_bounds)
-    keys = segments.k_len
-    tile_counts = ceil_div(segments.q_len * params.group_size, tile_pairs)
-    if tile_counts.sum() > segments.size:
-        fields = fields.repeat(tile_counts, 1)
-        items = WorkItem(*fields)
-        items.tile[:] = ranges(0, tile_counts)
-        keys = items.k_len
-        if group.causal:
-            queries_so_far = (items.tile + 1) * tile_pairs // params.group_size
-            keys = np.minimum(keys, items.offset + queries_so_far)
-    return fields.T[np.argsort(-keys, kind="stable")]
+
+    def __init__(self, array: Ints) -> None:
+        self.array = array
+        self.items: WorkItem[Ints] = WorkItem(*array)
+
+    @property
+    def size(self) -> int:
+        return len(self.items.q_len)
+
+    def repeat(self, counts: Ints) -> "WorkTable":
+        return WorkTable(self.array.repeat(counts, 1))
 
 
-def _one_item_per_segment(group: Group, step: Step, params: PlanParams, page_bounds: Ints | None) -> Ints:
-    """Returns a `[fields, segments]` array of each segment's first item."""
+def whole_segments(group: Group, step: Step, params: PlanParams) -> WorkTable:
+    """Returns an item for each segment. Where its results go is left to the caller."""
     segments = group.segments
     first_row, _ = step.row_range(params.input_type)
-    fields = np.zeros((len(WorkItem._fields), segments.size), np.int32)
-    items = WorkItem(*fields)  # views
+    table = WorkTable(np.zeros((len(WorkItem._fields), segments.size), np.int32))
+    items = table.items
     items.q_start[:] = segments.q_start
-    items.out_start[:] = indptr(segments.q_len)[:-1]
     items.q_len[:] = segments.q_len
     items.k_len[:] = segments.k_len
     items.offset[:] = segments.offset
-    if page_bounds is None:
-        items.k_base[:] = segments.input_starts(step.rows, first_row)
+    if group.source == "pages":
+        items.k_base[:] = step.page_table(params.layer_group or 0).starts[segments.row]
+        items.k_start[:] = segments.k_start
     else:
-        items.k_base[:] = page_bounds[:-1]
-        items.k_skip[:] = segments.k_start % params.page_size
+        items.k_base[:] = segments.input_starts(step.rows, first_row)
+
+    reach = group.window - 1 if group.window else _ANY_DISTANCE
+    items.behind.fill(reach)
+    if not group.causal:
+        items.ahead.fill(reach)
     if params.mask == "custom":
         items.mask_start[:], items.mask_width[:] = segments.mask_layout(step.rows, first_row)
-    return fields
+    return table
+
+
+def cut_keys(table: WorkTable, split: int, params: PlanParams) -> WorkTable:
+    """Cuts the items into pieces of `split` keys, and marks the pieces of those that have several as parts.
+
+    With `batch_invariant`, `split` is only the least size, and each item's own length decides.
+    """
+    k_len = table.items.k_len
+    size = np.full(table.size, split, np.int32)
+    if params.batch_invariant:
+        size = np.maximum(size, ceil_div(k_len, _INVARIANT_PIECES * _INVARIANT_UNIT) * _INVARIANT_UNIT)
+    counts = np.maximum(ceil_div(k_len, size), 1)
+    table.items.is_part[:] = counts > 1
+
+    pieces = table.repeat(counts)
+    size = size.repeat(counts)
+    first_key = ranges(0, counts).astype(np.int32) * size
+    items = pieces.items
+    items.k_start[:] += first_key
+    items.offset[:] -= first_key
+    items.mask_start[:] += first_key
+    np.minimum(items.k_len - first_key, size, out=items.k_len)
+    return pieces
+
+
+def cut_queries(table: WorkTable, tile_pairs: int, group_size: int) -> Ints:
+    """Cuts the items into tiles, and returns them as the device takes them.
+
+    The longest come first, so that short ones fill the last wave.
+    """
+    keys = table.items.k_len
+    q_len = table.items.q_len
+    if int(q_len[q_len.argmax()]) * group_size > tile_pairs:
+        counts = ceil_div(q_len.astype(np.int64) * group_size, tile_pairs)
+        table = table.repeat(counts)
+        items = table.items
+        tile = ranges(0, counts)
+        items.tile[:] = tile
+        queries_so_far = (tile + 1) * tile_pairs // group_size
+        keys = np.minimum(items.k_len, queries_so_far + items.offset + items.ahead)
+    return table.array.T[(-keys).argsort(kind="stable")].ravel()
