@@ -22,7 +22,7 @@ class InvalidInputError(AttnmuxError, ValueError):
 
 
 class OutOfPagesError(AttnmuxError, RuntimeError, MemoryError):
-    """A pool of the KV cache has too few pages. Nothing was changed.
+    """A pool of the KV cache has too few pages, or too few slots of recurrent state. Nothing was changed.
 
     Attributes:
         needed: The pages that were asked for.
@@ -37,7 +37,8 @@ class OutOfPagesError(AttnmuxError, RuntimeError, MemoryError):
         self.setting = "max_tokens"
 
     def __str__(self) -> str:
+        unit = "slots of recurrent state" if self.setting == "max_state_slots" else "pages"
         return (
-            f"the KV cache is out of pages: {self.needed} needed, {self.free} free; "
+            f"the KV cache is out of {unit}: {self.needed} needed, {self.free} free; "
             f"free or swap out a request, or raise {self.setting}"
         )

@@ -1,10 +1,12 @@
 """The KV cache: which request holds which pages, how they were computed, and the tensors behind them.
 
-Users see `manager.py`, and the rest of attnmux sees `core.py`. Both work on the ledger, which holds only integers
-and token ids. Only `storage.py` and `buffers.py` touch tensors.
+Users see `manager.py`, with its bases `reading.py` and `reuse.py`, and the rest of attnmux sees `core.py`. Both work on
+the ledger, which holds only integers and ids. Only `storage.py`, `buffers.py` and `state_shapes.py` touch tensors.
 
-- Who holds what: `ledger.py` has a record for each request, and `group.py` joins a `pool.py` of pages to `tables.py`.
-- What changes it: a step's `transaction.py`, `beams.py`, `speculation.py` and `swap.py`.
-- The prefix cache: `publishing.py` decides which tokens have a `provenance.py`, `trail.py` keeps their ids, and
-  `prefix.py` offers and finds the pages. `proofs.py` covers graph replays, which the host cannot see.
+- Who holds what: `ledger.py` has a record for each request, `group.py` joins a `pool.py` of pages to `tables.py`, and
+  `states.py` has the slots of recurrent state.
+- What changes it: a step's `transaction.py` and `state_step.py`, `beams.py`, `speculation.py` and `swap.py`.
+- The prefix cache: `publishing.py` decides which tokens have a `provenance.py`. `trail.py` keeps their ids, which come
+  from `prompt.py` and `naming.py`. `prefix.py` offers the pages, `lookup.py` finds them, and `together.py` lets
+  requests wait for them. `proofs.py` covers graph replays, which the host cannot see.
 """

@@ -6,7 +6,7 @@ All three build new records beside the old ones, and then hand all the ids over 
 import numpy as np
 
 from attnmux.arrays import Ints, IntsLike, as_array, as_ints, ceil_div
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import RequestId, as_id_list
 from attnmux.kvcache.ledger import Ledger
@@ -38,6 +38,10 @@ def follow_indirection(ledger: Ledger, storage: Storage, request_ids: object, ca
 
     A page whose tokens all come from one page is shared. Only the others are assembled by copying.
     """
+    if ledger.states is not None:
+        raise UnsupportedError(
+            "recurrent state cannot be mixed token by token: reorder by parents, not cache_indirection"
+        )
     indirection = as_array(cache_indirection, "cache_indirection")
     grid = np.array(as_id_list(request_ids), object)
     requests = ledger.find(grid.ravel())
@@ -93,6 +97,7 @@ def _check_holders(ledger: Ledger, beams: Ints, indirection: Ints) -> list[Ints]
 def _mixed_histories(ledger: Ledger, beams: Ints) -> list[int]:
     """New records for beams that trade tokens: their ids are then unknown, and any of them may hold reused ones."""
     most_reused = beams[ledger.reused[beams].argmax()]
+    joints = ledger.joints_of(beams)
     records = []
     for beam in beams.tolist():
         record = ledger.copy_history(beam)
@@ -101,6 +106,7 @@ def _mixed_histories(ledger: Ledger, beams: Ints) -> list[int]:
             ledger.trails[record].open = False
         ledger.reused[record] = ledger.reused[most_reused]
         ledger.provenance[record] = ledger.provenance[most_reused]
+        ledger.add_joints(record, joints)
         records.append(record)
     return records
 
@@ -119,6 +125,8 @@ class _Gather:
         # The unfilled end of the last page counts as coming from where the last token does.
         positions = np.minimum(self._positions, self._length - 1)
         self._source_pages = old_tables[holders[:, positions], positions // size]  # [beams, pages, page size]
+        # For each page but the first, the page before it in the table that it comes from.
+        self._previous_pages = old_tables[holders[:, positions[1:, 0]], np.arange(len(positions))[:-1]]
         self._is_released = (old_tables == RELEASED).any(axis=0)
         has_several_sources = (self._source_pages != self._source_pages[..., :1]).any(axis=-1)
         self._is_mixed = has_several_sources & ~self._is_released  # [beams, pages]
@@ -130,8 +138,10 @@ class _Gather:
         tables = np.where(self._is_released, RELEASED, self._source_pages[..., 0])
         assembled = self._assemble(storage)
         tables[self._is_mixed] = assembled
-        for record, pages in zip(records, tables, strict=True):
+        follows_a_joint = (tables[:, :-1] != self._previous_pages) & ~self._is_mixed[:, 1:]
+        for record, pages, joints in zip(records, tables, follows_a_joint, strict=True):
             self._ledger.share(group, record, pages)
+            self._ledger.add_joints(record, (joints.nonzero()[0] + 1).tolist())
             group.released[record] = self._first_kept
         group.pool.release(assembled)  # The tables hold them now.
 

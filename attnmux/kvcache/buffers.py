@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.storage import CACHE_DTYPES, LayerPool, Storage, is_aligned, token_view
+from attnmux.kvcache.storage import CACHE_DTYPES, LayerPool, PageFormat, Storage, is_aligned, token_steps, token_view
 
 # NumPy decides exactly whether strided arrays overlap. Real layouts take it a few steps; one that takes more passes.
 _MOST_OVERLAP_WORK = 100_000
@@ -48,7 +48,9 @@ def wrap_buffers(k_buffers: Sequence[torch.Tensor | None], v_buffers: Sequence[t
     overlap = _find_overlap(buffers)
     if overlap is not None:
         raise InvalidInputError(overlap)
-    return Storage(layers, [[buffer.tensor[None] for buffer in buffers]])
+    num_pages, page_size, dtype, device = _kind(buffers[0].tensor)
+    stacks = [buffer.tensor[None] for buffer in buffers]
+    return Storage(layers, [stacks], [num_pages], PageFormat(page_size, dtype, device))
 
 
 def _check_lists(k_buffers: Sized, v_buffers: Sized | None) -> None:
@@ -87,7 +89,13 @@ def _kind(tensor: torch.Tensor) -> tuple[int, int, torch.dtype, torch.device]:
 
 
 def _check_alike(k: torch.Tensor, v: torch.Tensor, layer_idx: int) -> None:
-    if v.shape != k.shape or v.stride() != k.stride():
+    if v.shape[:-1] == k.shape[:-1] and v.shape[-1] != k.shape[-1]:
+        if token_steps(v) != token_steps(k):
+            raise InvalidInputError(
+                f"v_buffers[{layer_idx}] has strides {v.stride()}, and k_buffers[{layer_idx}] has {k.stride()}; "
+                "their first two must be in the same proportion"
+            )
+    elif v.shape != k.shape or v.stride() != k.stride():
         raise InvalidInputError(
             f"v_buffers[{layer_idx}] has shape {list(v.shape)} and strides {v.stride()}, "
             f"expected those of k_buffers[{layer_idx}]: {list(k.shape)} and {k.stride()}"

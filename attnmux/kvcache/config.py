@@ -39,8 +39,11 @@ class KvCacheConfig(Config):
         max_attention_window: The tokens that each layer keeps: one number, one for each layer, or a shorter pattern
             that repeats. None is a layer that keeps everything.
         sink_token_length: The leading tokens that windowed layers keep as well.
-        max_rewind_tokens: The tokens that windowed layers keep beyond their window, so that so many can be rewound.
+        max_rewind_tokens: The tokens that can always be rewound. Windowed layers keep so many beyond their window, and
+            recurrent layers keep their state from before each of them.
         max_window_tokens: The size of the windowed layers' pools, in place of `max_tokens`.
+        max_state_slots: The copies of the recurrent state that there is room for. A request holds one for each state
+            that it keeps, and a step takes as many again. The default is enough for `max_batch_size` requests, or 16.
 
     Raises:
         InvalidInputError: A field is out of range.
@@ -53,6 +56,7 @@ class KvCacheConfig(Config):
     sink_token_length: _Length | None = None
     max_rewind_tokens: _Length = 0
     max_window_tokens: _PoolSize | None = None
+    max_state_slots: _PoolSize | None = None
 
     @field_validator("max_attention_window", mode="before")
     @classmethod

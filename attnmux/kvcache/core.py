@@ -3,18 +3,21 @@
 import logging
 from collections.abc import Callable
 from types import MethodType
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from attnmux.arrays import Ints, as_int
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.kvcache import naming
 from attnmux.kvcache.ids import RequestId, Requests, as_request_id
-from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.ledger import STEPPING, Ledger
 from attnmux.kvcache.pairing import Pairing
 from attnmux.kvcache.prefix import PrefixIndex
 from attnmux.kvcache.publishing import Publisher
-from attnmux.kvcache.storage import Storage, token_stride
+from attnmux.kvcache.state_step import StateStep
+from attnmux.kvcache.storage import Storage, token_steps
 from attnmux.kvcache.transaction import Transaction
 from attnmux.kvcache.views import LayerLayout, RequestTables
 from attnmux.parallel.mapping import Mapping
@@ -29,6 +32,7 @@ class CacheCore:
         pool_sizes: The number of pages of each layer group.
         streams: The order of the work on this cache across CUDA streams.
         reuses_prefixes: Whether the prefix cache is on. If not, a step need not report its layers or give a proof.
+        has_state: Whether the cache keeps recurrent state, for which each transaction then has slots.
         pairing: This cache's side of `check_paired` and `pair`.
     """
 
@@ -38,12 +42,14 @@ class CacheCore:
         self.pool_sizes = tuple(storage.pool_sizes)
         self.streams = storage.streams
         self.reuses_prefixes = prefixes.enabled
+        self.has_state = ledger.states is not None
         self.pairing = Pairing(ledger)
         self._caller_owns_pages = False
         self._ledger = ledger
         self._storage = storage
         self._prefixes = prefixes
         self._max_seq_len = max_seq_len
+        self._spans_ranks = mapping is not None and mapping.cp_size > 1
         stored_layers = frozenset(index for index, layer in enumerate(storage.layers) if layer is not None)
         self._publisher = Publisher(ledger, prefixes, stored_layers, mapping.cp_config if mapping else None)
         self._shutdown_listeners: WeakKeyDictionary[object, Callable[[object], None]] = WeakKeyDictionary()
@@ -96,9 +102,7 @@ class CacheCore:
         if pool is None:
             return None
         group = self._ledger.groups[pool.group]
-        unit = token_stride(pool.k)
-        steps = (pool.k.stride(0) // unit, pool.k.stride(1) // unit)
-        return LayerLayout(pool.k, pool.v, pool.group, steps, group.pool.size, group.window, group.sinks)
+        return LayerLayout(pool.k, pool.v, pool.group, token_steps(pool.k), group.pool.size, group.window, group.sinks)
 
     def find(self, request_ids: object, *, known: bool = True) -> Requests:
         """Checks a list of ids and looks them up. With `known=False` an id may be new, and then has no tokens."""
@@ -135,7 +139,10 @@ class CacheCore:
                 f"request {requests.ids[tokens.argmax()]!r} would have {tokens.max()} tokens, "
                 f"past max_seq_len={self._max_seq_len}"
             )
-        return Transaction(self._ledger, self._storage, self._publisher, requests, tokens, slots)
+        state = None
+        if self._ledger.states is not None:
+            state = StateStep(self._ledger, self._ledger.states, self._prefixes, self.lengths(requests), tokens)
+        return Transaction(self._ledger, self._storage, self._publisher, requests, tokens, slots, state)
 
     def tables(self, requests: Requests, num_rows: int) -> RequestTables:
         """The page tables of known requests, such as `transaction.requests` after `begin`, padded to `num_rows`."""
@@ -157,7 +164,7 @@ class CacheCore:
         """Notes how many encoder keys each request attends over. Only a namespace tells such requests' pages apart."""
         self._prefixes.require_namespace(requests.records[encoder_lens > 0])
 
-    def notes(self, request_id: RequestId) -> dict[str, int]:
+    def notes(self, request_id: RequestId) -> dict[str, Any]:
         """Facts that follow a request's history through forks, and end with it. An unknown request has none."""
         record = self._ledger.records.get(as_request_id(request_id))
         if record is None:
@@ -170,4 +177,37 @@ class CacheCore:
         Raises:
             InvalidInputError: One of the others differs from the id under which it was announced.
         """
-        return self._prefixes.unnamed(request_id, token_ids)
+        (count,) = self.count_unnamed([request_id], token_ids, np.array([len(token_ids)]))
+        return token_ids[len(token_ids) - count :]
+
+    def count_unnamed(self, request_ids: list[RequestId], token_ids: Ints, lens: Ints) -> Ints:
+        """How many of the last of each request's next tokens have yet to be named. Ask before their step.
+
+        Args:
+            request_ids: The requests, which may be new.
+            token_ids: Their next tokens, packed, with -1 for one that the host does not know.
+            lens: How many of those belong to each request.
+
+        Raises:
+            InvalidInputError: One of the other tokens differs from the id under which it was announced.
+        """
+        return naming.count_unnamed(self._ledger, self.find(request_ids, known=False), token_ids, lens)
+
+    def name_tokens(self, request_ids: list[RequestId], token_ids: Ints, lens: Ints) -> None:
+        """Does `record_tokens` for several requests, whose ids are packed. It skips those that were not admitted."""
+        naming.name_tokens(self._ledger, self._prefixes, self.find(request_ids, known=False).records, token_ids, lens)
+
+    def keep_only(self, request_id: RequestId, num_tokens: int) -> None:
+        """Makes a request's open step commit only so many tokens in all, because the others will be fed again.
+
+        Raises:
+            InvalidInputError: The request is in no step, or that step neither reaches nor starts from that length.
+            UnsupportedError: The cache has recurrent state, or the request's context is split across ranks.
+        """
+        ledger = self._ledger
+        record = ledger.record_of(request_id, STEPPING)
+        if ledger.state[record] != STEPPING:
+            raise InvalidInputError(f"request {request_id!r} is in no step")
+        if self.has_state or self._spans_ranks:
+            raise UnsupportedError("a step with recurrent state, or across ranks, must keep all of its tokens")
+        ledger.to_keep[record] = as_int(num_tokens, "num_tokens", ledger.tokens[record], ledger.slots[record])

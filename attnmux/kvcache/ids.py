@@ -9,6 +9,7 @@ from attnmux.arrays import Ints
 from attnmux.errors import InvalidInputError
 
 RequestId: TypeAlias = int | str
+_PLAIN_TYPES = frozenset([int, str])
 
 
 class Requests(NamedTuple):
@@ -40,9 +41,9 @@ def as_id_list(request_ids: Any) -> list[Any]:
     return list(ids)
 
 
-def as_distinct_ids(values: list[Any]) -> list[RequestId]:
-    """A checked copy of a list of ids, none of which may repeat."""
-    ids = [value if type(value) is int else as_request_id(value) for value in values]
+def as_distinct_ids(values: list[Any], types: list[type]) -> list[RequestId]:
+    """A checked copy of a list of ids, none of which may repeat. `types` has the type of each."""
+    ids = values.copy() if _PLAIN_TYPES.issuperset(types) else list(map(as_request_id, values))
     if len(set(ids)) != len(ids):
         repeated, _ = Counter(ids).most_common(1)[0]
         raise InvalidInputError(f"request_ids repeats {repeated!r}")

@@ -6,7 +6,8 @@ the facts. Every change runs under `Ledger.atomically`, which derives them anew 
 """
 
 import itertools
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from attnmux.arrays import Bools, Ints, ceil_div, ranges
 from attnmux.errors import AttnmuxError, InvalidInputError
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import RequestId, Requests, as_distinct_ids, as_id_list, as_request_id
+from attnmux.kvcache.states import StateTable
 from attnmux.kvcache.tables import RELEASED, grown
 from attnmux.kvcache.trail import Trail
 
@@ -25,10 +27,21 @@ STEPPING = 1
 SWAPPED = 2
 
 # The columns that describe a request's tokens, and that a fork therefore copies.
-_HISTORY = ("tokens", "slots", "context_len", "remote_tail", "trusted", "provenance", "proof", "tree_end", "reused")
+_HISTORY = (
+    "tokens",
+    "slots",
+    "context_len",
+    "remote_tail",
+    "trusted",
+    "provenance",
+    "proof",
+    "tree_end",
+    "reused",
+    "spans_end",
+)
 # The columns that match a request with its twin in another cache; see `pairing.py`.
 _PAIRING = ("lineage", "partner_cache", "partner_lineage")
-_COLUMNS = (*_HISTORY, *_PAIRING, "state")
+_COLUMNS = (*_HISTORY, *_PAIRING, "joints", "state")
 _FIRST_CAPACITY = 64
 _serials = itertools.count(1)
 
@@ -45,7 +58,12 @@ def _no_repair() -> None:
 
 
 class Ledger:
-    """The records of all requests. Record 0 stays empty, and stands for a padding row or a request not yet known."""
+    """The records of all requests. Record 0 stays empty, and stands for a padding row or a request not yet known.
+
+    A page follows the same page in every table that has it, except at that table's joints. Those arise where a prefix
+    hit, or a beam, strings together pages of different writers. So two tables that have the same page at some index,
+    and before each of their joints, are the same up to that index. That is how a step finds its shared prefixes.
+    """
 
     tokens: Ints  # committed, and counted across all ranks
     slots: Ints  # stored or reserved on this rank
@@ -56,20 +74,27 @@ class Ledger:
     proof: Ints  # the number of the last proof that the trusted tokens depend on, or 0
     tree_end: Ints  # if above `trusted`, the tokens between the two are one step's speculation tree
     reused: Ints  # the leading tokens that came from the prefix cache
+    spans_end: Ints  # where the last of the bidirectional spans that it was admitted with ends
     lineage: Ints  # a number that a new request draws, and that its forks inherit
     partner_cache: Ints  # in a cross cache, the `serial` of the cache that the request last stepped with, or 0
     partner_lineage: Ints  # the request's lineage in that cache
+    joints: NDArray[np.object_]  # a frozenset of the indices of the pages that come after a joint, or 0
     state: Ints  # READY, STEPPING or SWAPPED
     changed: Ints  # the `epoch` at which the record last lost or shared a page
 
-    def __init__(self, groups: list[LayerGroup]) -> None:
+    def __init__(self, groups: list[LayerGroup], states: StateTable | None) -> None:
         self.groups = groups
+        self.states = states
+        self.pools = [group.pool for group in groups]
+        if states is not None:
+            self.pools.append(states.pool)
         self.page_size = groups[0].page_size
         self.serial = next(_serials)
         self.records: dict[RequestId, int] = {}
         self.trails: dict[int, Trail] = {}  # by record
-        self.notes: dict[int, dict[str, int]] = {}  # by record: what an integration knows about its history
+        self.notes: dict[int, dict[str, Any]] = {}  # by record: what an integration knows about its history
         self.swapped: dict[int, Any] = {}  # by record: its pages in host memory, as `swap.py` saved them
+        self.to_keep: dict[int, int] = {}  # by record: the tokens that its open step is to commit, if not all
         self.epoch = 0
         self.closed = False
         self.may_share = False  # Until a page is shared, steps need not look for copies to make.
@@ -79,6 +104,7 @@ class Ledger:
         for name in (*_COLUMNS, "changed"):
             setattr(self, name, np.zeros(1, np.int64))
         self.provenance = np.zeros(1, object)
+        self.joints = np.zeros(1, object)
         self._capacity = 1
         self._spare_records: list[int] = []
         self._grow(_FIRST_CAPACITY)
@@ -137,9 +163,10 @@ class Ledger:
         types = list(map(type, given))
         if last is not None and types == last.types and given == last.requests.ids:
             return last.requests  # A decode batch rarely changes.
-        ids = as_distinct_ids(given)
-        requests = Requests(ids, np.array([self.records.get(each, 0) for each in ids], np.int64))
-        if requests.records.all():
+        ids = as_distinct_ids(given, types)
+        records = list(map(self.records.get, ids, itertools.repeat(0)))
+        requests = Requests(ids, np.frombuffer(array("q", records), np.int64))
+        if all(records):
             self._last_lookup = _Lookup(types, requests)
         elif known:
             raise _unknown(ids[requests.records.argmin()])
@@ -184,24 +211,32 @@ class Ledger:
     def copy_history(self, source: int) -> int:
         """A new record with all that is known of another's tokens, but with no page tables yet."""
         record = self.new_record()
-        for name in (*_HISTORY, "lineage"):
+        for name in _HISTORY:
             column = getattr(self, name)
             column[record] = column[source]
         for group in self.groups:
             group.released[record] = group.released[source]
-        if source in self.notes:
-            self.notes[record] = self.notes[source].copy()
+        self.copy_identity(source, record)
         if source in self.trails:
             self.trails[record] = self.trails[source].copy()
             self.forget_from(record, self.tokens[record])  # It may not be fed the ids that its source named ahead.
         return record
 
+    def copy_identity(self, source: int, record: int) -> None:
+        """Gives a new record the lineage and the notes of another."""
+        self.lineage[record] = self.lineage[source]
+        if source in self.notes:
+            self.notes[record] = self.notes[source].copy()
+
     def clone(self, source: int) -> int:
-        """A new record that shares all of another's pages."""
+        """A new record that shares all of another's pages, and its recurrent state."""
         record = self.copy_history(source)
         self.touch(source)
         for group in self.groups:
             self.share(group, record, self.pages(group, source))
+        self.joints[record] = self.joints[source]
+        if self.states is not None:
+            self.states.assign(record, self.states.histories[source])
         return record
 
     def bind(self, records: dict[RequestId, int]) -> None:
@@ -228,7 +263,7 @@ class Ledger:
         """Forgets the ids and the provenance of a record's tokens from this position on, before those change."""
         self.distrust_from(record, position)
         if record in self.trails:
-            self.trails[record].cut(position, self.tokens[record], self.page_size)
+            self.trails[record].cut(position, self.tokens[record])
 
     def distrust_from(self, record: int, position: int) -> None:
         """Forgets the provenance of a record's tokens from this position on."""
@@ -262,6 +297,14 @@ class Ledger:
         self.may_share = True
         group.pool.retain(pages[pages != RELEASED])
         group.tables.put(record, pages)
+
+    def add_joints(self, record: int, indices: Iterable[int]) -> None:
+        """Notes that a record's pages at these indices may follow other pages than they do in other tables."""
+        self.joints[record] = frozenset(indices).union(self.joints[record] or ()) or 0
+
+    def joints_of(self, records: Ints) -> frozenset[int]:
+        """The indices of the pages that come after a joint in any of these records."""
+        return frozenset().union(*set(self.joints[records].tolist()) - {0})
 
     def truncate(self, record: int, slots: int) -> None:
         """Shortens a record to so many slots, and lets go of the pages after them."""
@@ -317,6 +360,8 @@ class Ledger:
                 kept = self.pages(group, record)[group.released[record] :]
                 if self.state[record] == READY and (kept == RELEASED).any():
                     problems.append(f"request {request_id!r} has lost a page")
+        if self.states is not None:
+            problems += self.states.pool.problems(self.states.held_slots())
         if problems:
             raise AttnmuxError(f"the KV cache is corrupt: {'; '.join(problems)}")
 
@@ -332,6 +377,8 @@ class Ledger:
         self.truncate(record, 0)
         for group in self.groups:
             group.tables.clear(record)
+        if self.states is not None:
+            self.states.clear(record)
         for table in (self.trails, self.notes, self.swapped):
             table.pop(record, None)
         for name in _COLUMNS:
@@ -343,6 +390,8 @@ class Ledger:
             setattr(self, name, grown(getattr(self, name), capacity))
         for group in self.groups:
             group.grow(capacity)
+        if self.states is not None:
+            self.states.grow(capacity)
         self._spare_records += reversed(range(self._capacity, capacity))
         self._capacity = capacity
 
@@ -361,6 +410,8 @@ class Ledger:
             group.released[unused] = 0
             group.tables.rebuild(unused)
             group.pool.rebuild(self._held_pages(group))
+        if self.states is not None:
+            self.states.rebuild(unused)
 
 
 def not_ready(request_id: RequestId, state: int) -> InvalidInputError:

@@ -1,4 +1,7 @@
-"""The KV cache as its users see it. This facade checks arguments and leaves the work to the files beside it."""
+"""The KV cache as its users see it. This facade checks arguments and leaves the work to the files beside it.
+
+It builds the cache and changes its requests. Its other methods are in `reading.py` and `reuse.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
@@ -13,21 +16,22 @@ from attnmux.kvcache.buffers import wrap_buffers
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.core import CacheCore
 from attnmux.kvcache.group import LayerGroup
-from attnmux.kvcache.ids import RequestId, as_id_list, as_request_id
-from attnmux.kvcache.ledger import STEPPING, SWAPPED, Ledger
+from attnmux.kvcache.ids import RequestId, as_request_id
+from attnmux.kvcache.ledger import SWAPPED, Ledger
 from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.reuse import PrefixReuse
+from attnmux.kvcache.state_shapes import StateShapes
+from attnmux.kvcache.states import StateTable
 from attnmux.kvcache.stats import CacheStats as CacheStats
-from attnmux.kvcache.storage import CACHE_DTYPES, PageShape, Storage, joined_view
-from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
+from attnmux.kvcache.storage import CACHE_DTYPES, PageFormat, Storage
+from attnmux.limits import MAX_POSITION, MAX_ROWS
 from attnmux.parallel.mapping import Mapping
-from attnmux.parallel.placement import placement_of
 
 _MAX_LAYERS = 2**16
-_MAX_TOKEN_ID = 2**63 - 1
 
 
-class KVCacheManager:
-    """Paged keys and values for all the layers of a model, and the requests that hold the pages.
+class KVCacheManager(PrefixReuse):
+    """Paged keys and values for all the layers of a model, its recurrent state, and the requests that hold them.
 
     A call that raises an attnmux error changes nothing, and one that is interrupted has happened or has not. Every
     method raises InvalidInputError after `shutdown`, for a malformed argument, and for a request that is unknown,
@@ -38,16 +42,20 @@ class KVCacheManager:
         cache_type: What it stores.
         num_layers: The model's layers.
         num_kv_heads: This rank's KV heads, or a list with those of each layer and None for a layer without a cache.
-        head_dim: The size of a head; for MLA, `kv_lora_rank + qk_rope_head_dim`.
+        head_dim: The size of a head, or a list with that of each layer; for MLA, `kv_lora_rank + qk_rope_head_dim`.
         tokens_per_block: The tokens of a page.
         dtype: float16, bfloat16, float32, float8_e4m3fn or int8.
         max_seq_len: The most tokens of one request.
         max_batch_size: The most rows of one step. With `max_seq_len`, it bounds a pool whose size is not given.
         mapping: This process's place among the ranks, and Star attention's sizes.
         device: Where the pages live. The default is the current GPU, or the CPU if there is none.
+        v_head_dim: The size of a head's values, in the same form, if it is not `head_dim`.
+        state_shapes: For each recurrent layer `{name: (shape, dtype)}`, the tensors of one request's state, and None
+            for any other. The list may number its layers in its own way. With state, no layer needs to have heads.
 
     Raises:
         InvalidInputError: An argument is out of range, or the size leaves no room for one page.
+        UnsupportedError: There is recurrent state, and the mapping splits contexts across ranks.
     """
 
     def __init__(
@@ -57,29 +65,34 @@ class KVCacheManager:
         *,
         num_layers: int,
         num_kv_heads: int | Sequence[int | None],
-        head_dim: int,
+        head_dim: int | Sequence[int | None],
         tokens_per_block: int,
         dtype: torch.dtype,
         max_seq_len: int | None = None,
         max_batch_size: int | None = None,
         mapping: Mapping | None = None,
         device: torch.device | str | int | None = None,
+        v_head_dim: int | Sequence[int | None] | None = None,
+        state_shapes: StateShapes | None = None,
     ) -> None:
         self._configure(config, cache_type, max_seq_len, max_batch_size, mapping)
-        page = PageShape(
-            parts=1 if self.cache_type == CacheType.SELFKONLY else 2,
-            page_size=as_int(tokens_per_block, "tokens_per_block", 1),
-            head_dim=as_int(head_dim, "head_dim", 1),
-        )
         if dtype not in CACHE_DTYPES:
             raise InvalidInputError(f"dtype must be one of {CACHE_DTYPES}, got {dtype!r}")
-        grouping = sizing.group_layers(config, as_int(num_layers, "num_layers", 1, _MAX_LAYERS), num_kv_heads)
+        page = PageFormat(as_int(tokens_per_block, "tokens_per_block", 1), dtype, resolve_device(device))
+        state = sizing.state_shape(config, self.cache_type, state_shapes, max_batch_size, mapping)
+        num_layers = as_int(num_layers, "num_layers", 0 if state else 1, _MAX_LAYERS)
+        head_dims = self._head_dims(head_dim, v_head_dim)
+        grouping = sizing.group_layers(config, num_layers, num_kv_heads, head_dims, has_state=state is not None)
         workload = None
         if max_seq_len is not None and max_batch_size is not None:
             workload = sizing.Workload(self.max_seq_len, self.max_batch_size)
-        target = resolve_device(device)
-        pool_sizes = sizing.pool_sizes(config, grouping, page, dtype, workload, mapping, target)
-        self._attach(Storage.allocate(grouping.layers, pool_sizes, page, dtype, target), grouping.windows)
+        pool_sizes = sizing.pool_sizes(config, grouping, page, workload, mapping, state.num_bytes if state else 0)
+        storage = Storage.allocate(grouping.layers, pool_sizes, page)
+        states = None
+        if state is not None:
+            storage.states = state.allocate(page.device)
+            states = StateTable(state.num_slots, config.max_rewind_tokens)
+        self._attach(storage, grouping.windows, states)
 
     @classmethod
     def from_buffers(
@@ -94,7 +107,8 @@ class KVCacheManager:
         Args:
             k_buffers: Each layer's `[pages, tokens_per_block, kv_heads, head_dim]` keys, or None if it has no cache.
                 They may be strided views, and layers may share a tensor slot for slot.
-            v_buffers: The values, with the keys' shapes and strides; or None for a SELFKONLY cache.
+            v_buffers: The values, or None for a SELFKONLY cache. They have the keys' shapes and strides; or else heads
+                of another size, and strides for pages and tokens in the same proportion as the keys'.
             cache_type: What the cache stores. The default is SELF, or SELFKONLY without values.
 
         Returns:
@@ -108,119 +122,11 @@ class KVCacheManager:
         self._configure(KvCacheConfig(), cache_type or default, None, None, None)
         if (self.cache_type == CacheType.SELFKONLY) != (v_buffers is None):
             raise InvalidInputError(f"v_buffers must be None exactly for a SELFKONLY cache, got {self.cache_type.name}")
-        self._attach(wrap_buffers(k_buffers, v_buffers), windows=[None])
+        self._attach(wrap_buffers(k_buffers, v_buffers), windows=[None], states=None)
         return self
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a KVCacheManager cannot be copied or pickled; `fork` copies a request")
-
-    # Reading
-
-    def __contains__(self, request_id: object) -> bool:
-        """Whether a request with this id is in the cache, in any state."""
-        self._ledger.recover()
-        return as_request_id(request_id) in self._ledger.records
-
-    def get_buffers(self, layer_idx: int) -> torch.Tensor | None:
-        """Returns a layer's pages, or None if it has no cache.
-
-        Args:
-            layer_idx: The layer.
-
-        Returns:
-            A writable `[pages, 2 (1 for SELFKONLY), tokens_per_block, kv_heads, head_dim]` view.
-
-        Raises:
-            UnsupportedError: `from_buffers` was given keys and values that no one view can show.
-        """
-        layout = self.core.layout(layer_idx)
-        if layout is None:
-            return None
-        return joined_view(layout.k, layout.v)
-
-    def get_batch_cache_indices(
-        self, request_ids: Sequence[RequestId], layer_idx: int | None = None
-    ) -> list[list[int]]:
-        """Returns each request's block table, with -1 for a page that a window has released.
-
-        Args:
-            request_ids: The requests, which may be inside a step.
-            layer_idx: The layer whose tables are wanted. It is needed only if the layers have different windows.
-
-        Raises:
-            InvalidInputError: `layer_idx` is needed and not given, or names a layer without a cache.
-        """
-        groups = self._groups(layer_idx)
-        if len(groups) > 1:
-            raise InvalidInputError("layers with different windows have different pages: give layer_idx")
-        records = [self._ledger.record_of(request_id, STEPPING) for request_id in as_id_list(request_ids)]
-        return [self._ledger.pages(groups[0], record).tolist() for record in records]
-
-    def get_num_free_blocks(self, layer_idx: int | None = None) -> int:
-        """Returns the number of free pages in a pool. Those that can be evicted count.
-
-        Args:
-            layer_idx: A layer of that pool. By default it is the pool with the fewest free pages.
-        """
-        return min(group.pool.available for group in self._groups(layer_idx))
-
-    def num_tokens(self, request_id: RequestId) -> int:
-        """Returns a request's committed tokens, across all ranks.
-
-        Args:
-            request_id: The request, which may be swapped out or inside a step.
-        """
-        record = self._ledger.record_of(request_id, STEPPING, SWAPPED)
-        return int(self._ledger.tokens[record])
-
-    def can_step(self, request_ids: Sequence[RequestId], seq_lens: IntsLike) -> bool:
-        """Says whether a step would find its pages, and keep within this cache's limits and those of any step.
-
-        Args:
-            request_ids: The step's requests, which may be new.
-            seq_lens: The tokens that each would bring.
-
-        Returns:
-            False if the step would run out of pages or pass a limit. Nothing changes either way.
-        """
-        requests = self.core.find(request_ids, known=False)
-        new = as_ints(seq_lens, "seq_lens", len(requests.ids))
-        self._ledger.check_ready(requests)
-        cached = self.core.lengths(requests)
-        if len(new) > min(self.max_batch_size, MAX_ROWS) or new.sum() > MAX_STEP_TOKENS:
-            return False
-        if (cached + new).max(initial=0) > self.max_seq_len:
-            return False
-        slots = self._ledger.slots[requests.records] + new
-        placement = placement_of(self.mapping)
-        if placement is not None:
-            slots += placement.empty_slots_ahead(cached, self.tokens_per_block)
-        return self.core.transaction(requests, cached + new, slots).fits()
-
-    def stats(self) -> CacheStats:
-        """Returns the counts of requests, pages, evictions and reused tokens."""
-        pools = [group.pool for group in self._groups(None)]
-        return CacheStats(
-            num_requests=len(self._ledger.records),
-            num_swapped=len(self._ledger.swapped),
-            total_pages=sum(pool.size for pool in pools),
-            used_pages=sum(pool.size - pool.available for pool in pools),
-            free_pages=sum(pool.available for pool in pools),
-            idle_pages=sum(pool.num_idle for pool in pools),
-            evictions=sum(pool.evictions for pool in pools),
-            admitted_tokens=self._prefixes.admitted_tokens,
-            reused_tokens=self._prefixes.reused_tokens,
-        )
-
-    def check_integrity(self) -> None:
-        """Checks the page tables against the pools. Call it between steps.
-
-        Raises:
-            AttnmuxError: A page has leaked or is miscounted.
-        """
-        self._ledger.check_integrity()
-
-    # Changing requests
 
     def extend(self, request_id: RequestId, num_tokens: int) -> None:
         """Creates or grows a request, for an engine that then calls `prepare()`.
@@ -231,6 +137,7 @@ class KVCacheManager:
 
         Raises:
             OutOfPagesError: The pool has too few pages.
+            UnsupportedError: The cache has recurrent state.
         """
         self.add_dummy_requests([request_id], [as_int(num_tokens, "num_tokens")])
 
@@ -243,7 +150,10 @@ class KVCacheManager:
 
         Raises:
             OutOfPagesError: The pool has too few pages.
+            UnsupportedError: The cache has recurrent state.
         """
+        if self.core.has_state:
+            raise UnsupportedError("a request with recurrent state grows only in step(), which hands out its slots")
         requests = self.core.find(request_ids, known=False)
         tokens = self.core.lengths(requests) + as_ints(token_nums, "token_nums", len(requests.ids))
         self.core.check_unsplit(requests)
@@ -274,6 +184,7 @@ class KVCacheManager:
 
         Raises:
             OutOfPagesError: The pool has too few pages for those copies.
+            UnsupportedError: `cache_indirection` is given, and the cache has recurrent state.
         """
         if (parents is None) == (cache_indirection is None):
             raise InvalidInputError("reorder takes either parents or cache_indirection")
@@ -290,7 +201,8 @@ class KVCacheManager:
             num_tokens: How many tokens to drop.
 
         Raises:
-            InvalidInputError: The next token would need pages that a window has released.
+            InvalidInputError: The next token would need pages that a window has released, or recurrent state that is
+                not kept. Both are kept for `KvCacheConfig.max_rewind_tokens` tokens.
         """
         speculation.rewind(self._ledger, self._ledger.record_of(request_id), num_tokens)
 
@@ -306,8 +218,9 @@ class KVCacheManager:
             accepted: The rising indices, among the drafts, of those to keep.
 
         Raises:
-            InvalidInputError: The drafts reach pages that a window has released.
+            InvalidInputError: The drafts reach pages that a window has released, or recurrent state that is not kept.
             OutOfPagesError: Tokens must move within a shared page, and there is no page for its copy.
+            UnsupportedError: The cache has recurrent state, and the path is not the first of the drafts.
         """
         record = self._ledger.record_of(request_id)
         speculation.keep_path(self._ledger, self._storage, self._prefixes, record, num_draft, accepted)
@@ -347,68 +260,6 @@ class KVCacheManager:
         """Lets go of the memory, at once or with the last graph metadata. It may be called again."""
         self.core.shutdown()
 
-    # Prefix reuse
-
-    def admit(self, request_id: RequestId, token_ids: IntsLike, *, namespace: Any = None) -> int:
-        """Creates a request for a prompt, starting it from the longest prefix that is cached.
-
-        Args:
-            request_id: A new id.
-            token_ids: The whole prompt.
-            namespace: A string, bytes, an integer or a tuple of them. Only requests with the same one share pages, so
-                put in it whatever else changes the keys, such as an adapter or an image.
-
-        Returns:
-            How many leading tokens are cached: whole pages, and never the last token. Feed only the rest.
-
-        Raises:
-            InvalidInputError: The request exists, or the prompt is empty or longer than `max_seq_len`.
-        """
-        checked_id = self._ledger.check_new(request_id)
-        tokens = as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID)
-        if not 0 < len(tokens) <= self.max_seq_len:
-            raise InvalidInputError(f"token_ids has {len(tokens)} tokens, expected 1 to {self.max_seq_len}")
-        return self._prefixes.admit(checked_id, tokens, namespace)
-
-    def match_prefix(self, token_ids: IntsLike, *, namespace: Any = None) -> int:
-        """Asks what `admit` would find, without creating a request or delaying an eviction.
-
-        Args:
-            token_ids: The whole prompt.
-            namespace: As for `admit`.
-
-        Returns:
-            How many leading tokens are cached.
-        """
-        self._ledger.check_open()
-        return self._prefixes.match(as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID), namespace).length
-
-    def record_tokens(self, request_id: RequestId, token_ids: IntsLike) -> None:
-        """Names generated tokens, so that their pages can be reused. Without prefix reuse it does nothing.
-
-        Args:
-            request_id: A request that `admit` created, or a fork of one. It may be swapped out or inside a step.
-            token_ids: The ids that follow those named so far, given before or after the step that caches them.
-
-        Raises:
-            InvalidInputError: Prefixes are reused, and the request did not come from `admit`.
-        """
-        record = self._ledger.record_of(request_id, STEPPING, SWAPPED)
-        tokens = as_ints(token_ids, "token_ids", high=_MAX_TOKEN_ID)
-        if not self._prefixes.enabled:
-            return
-        if record not in self._ledger.trails:
-            raise InvalidInputError(f"request {request_id!r} was not admitted, so its prompt's ids are unknown")
-        self._prefixes.name_tokens(record, tokens)
-
-    def reset_prefix_cache(self) -> None:
-        """Forgets every reusable prefix, and frees the idle pages. Call it when the model's weights have changed.
-
-        Requests in flight go on with the pages that they have, but neither they nor their forks publish any.
-        """
-        self._ledger.check_open()
-        self._prefixes.withdraw()
-
     def _configure(
         self,
         config: KvCacheConfig,
@@ -429,7 +280,15 @@ class KVCacheManager:
         self.max_seq_len = MAX_POSITION if max_seq_len is None else as_int(max_seq_len, "max_seq_len", 1)
         self.max_batch_size = MAX_ROWS if max_batch_size is None else as_int(max_batch_size, "max_batch_size", 1)
 
-    def _attach(self, storage: Storage, windows: list[int | None]) -> None:
+    def _head_dims(self, head_dim: sizing.ByLayer, v_head_dim: sizing.ByLayer | None) -> dict[str, sizing.ByLayer]:
+        """The sizes of what the cache stores for a head, by the names of their arguments."""
+        if self.cache_type != CacheType.SELFKONLY:
+            return {"head_dim": head_dim, "v_head_dim": head_dim if v_head_dim is None else v_head_dim}
+        if v_head_dim is not None:
+            raise InvalidInputError("a SELFKONLY cache stores no values, so it takes no v_head_dim")
+        return {"head_dim": head_dim}
+
+    def _attach(self, storage: Storage, windows: list[int | None], states: StateTable | None) -> None:
         self.num_layers = len(storage.layers)
         self.tokens_per_block = storage.page_size
         self.dtype = storage.dtype
@@ -439,16 +298,6 @@ class KVCacheManager:
             for index, window in enumerate(windows)
         ]
         self._storage = storage
-        self._ledger = Ledger(groups)
+        self._ledger = Ledger(groups, states)
         self._prefixes = PrefixIndex(self._ledger, self.config.enable_block_reuse)
         self.core = CacheCore(self._ledger, storage, self._prefixes, self.mapping, self.max_seq_len)
-
-    def _groups(self, layer_idx: int | None) -> list[LayerGroup]:
-        """The group of one layer, or all groups."""
-        self._ledger.check_open()
-        if layer_idx is None:
-            return self._ledger.groups
-        layout = self.core.layout(layer_idx)
-        if layout is None:
-            raise InvalidInputError(f"layer {layer_idx} has no cache")
-        return [self._ledger.groups[layout.group]]

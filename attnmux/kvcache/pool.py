@@ -13,9 +13,10 @@ from attnmux.kvcache.provenance import Provenance
 class PublishedPage:
     """An entry of the prefix index."""
 
-    page: int
+    page: int  # or, in the pool of recurrent state, the slot
     provenance: Provenance
     proof: int  # the number of the last proof that it depends on, or 0; see `ProofQueue`
+    previous: int  # the page that it was written after, or -1 if that is unknown; see `Ledger.joints`
 
 
 class PagePool:
@@ -62,21 +63,21 @@ class PagePool:
             del self._idle[page]
         self.refs[pages] += 1
 
+    def retain_held(self, pages: Ints) -> None:
+        """Like `retain`, for pages that have a holder already and may repeat."""
+        np.add.at(self.refs, pages, np.int32(1))
+
     def release(self, pages: Ints) -> None:
         """Takes a holder from each of these distinct pages, which are given head first."""
         self.refs[pages] -= 1
-        # They are reversed, so that tails are evicted before heads and `take` repeats itself after a rollback.
-        unheld = pages[self.refs[pages] == 0][::-1]
-        has_key = self._has_key[unheld]
-        self._idle.update(dict.fromkeys(unheld[has_key].tolist()))
-        freed = unheld[~has_key]
-        self._free[self._num_free : self._num_free + len(freed)] = freed
-        self._num_free += len(freed)
+        self._shelve(pages[self.refs[pages] == 0])
 
     def release_each(self, pages: Ints) -> None:
         """Like `release`, for pages that may repeat."""
-        for i in reversed(range(len(pages))):
-            self.release(pages[i : i + 1])
+        np.subtract.at(self.refs, pages, np.int32(1))
+        unheld = pages[self.refs[pages] == 0]
+        if len(unheld):
+            self._shelve(np.array(list(dict.fromkeys(unheld.tolist()))))
 
     def is_published(self, pages: Ints) -> Bools:
         """Whether each of these pages is in the prefix index."""
@@ -87,12 +88,18 @@ class PagePool:
         shared: Bools = (self.refs[pages] > 1) | self._has_key[pages]
         return shared
 
-    def publish(self, key: bytes, page: int, provenance: Provenance, proof: int) -> None:
+    def publish(self, key: bytes, entry: PublishedPage) -> None:
         """Makes a held page findable, unless another page has that key or this page has another."""
-        if key not in self.published and page not in self._key_of:
-            self.published[key] = PublishedPage(page, provenance, proof)
-            self._key_of[page] = key
-            self._has_key[page] = True
+        if key not in self.published and entry.page not in self._key_of:
+            self.published[key] = entry
+            self._key_of[entry.page] = key
+            self._has_key[entry.page] = True
+
+    def evict_first(self, key: bytes) -> None:
+        """Makes the page with this key the next to be evicted, if there is one and it is idle."""
+        entry = self.published.get(key)
+        if entry is not None and entry.page in self._idle:
+            self._idle.move_to_end(entry.page, last=False)
 
     def unpublish(self, first_proof: int) -> None:
         """Drops the entries that depend on this proof or a later one; 0 drops all. Their idle pages become free."""
@@ -122,6 +129,17 @@ class PagePool:
         if key_of != self._key_of or np.flatnonzero(self._has_key).tolist() != sorted(key_of):
             found.append("the prefix index is inconsistent")
         return found
+
+    def _shelve(self, unheld: Ints) -> None:
+        """Makes pages idle or free once they have lost their last holder."""
+        # They are reversed, so that tails are evicted before heads and `take` repeats itself after a rollback.
+        freed = unheld[::-1]
+        if self.published:
+            has_key = self._has_key[freed]
+            self._idle.update(dict.fromkeys(freed[has_key].tolist()))
+            freed = freed[~has_key]
+        self._free[self._num_free : self._num_free + len(freed)] = freed
+        self._num_free += len(freed)
 
     def _evict(self, count: int) -> Ints:
         pages = [self._idle.popitem(last=False)[0] for _ in range(count)]

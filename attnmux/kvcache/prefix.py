@@ -1,38 +1,27 @@
-"""The prefix cache: offering full pages to later requests, and finding them again by the tokens that led up to them."""
-
-import hashlib
-from functools import partial
-from typing import NamedTuple
+"""The prefix cache: offering full pages to later requests, and starting those from the pages that `lookup.py` finds."""
 
 import numpy as np
 
 from attnmux.arrays import Ints, ceil_div, ranges
-from attnmux.errors import InvalidInputError
 from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.ledger import STEPPING, Ledger
+from attnmux.kvcache.lookup import Hit, look_up
+from attnmux.kvcache.pool import PublishedPage
+from attnmux.kvcache.prompt import root_of
 from attnmux.kvcache.proofs import ProofQueue
-from attnmux.kvcache.provenance import Provenance, agreed_length
+from attnmux.kvcache.states import ZERO_SLOT
 from attnmux.kvcache.tables import RELEASED
-from attnmux.kvcache.trail import TOKEN_BYTES, Trail
-
-
-class Hit(NamedTuple):
-    """The cached pages that a prompt can start from."""
-
-    trail: Trail  # of the whole prompt
-    length: int  # the tokens that the pages hold
-    tables: Ints  # [layer groups, pages], with RELEASED where a windowed group has no page
-    provenance: Provenance | None  # under which all of the pages are right, if there are any
-    proof: int  # the number of the last proof that they depend on
+from attnmux.kvcache.trail import Trail
 
 
 class PrefixIndex:
-    """A page's key is the SHA-256 of the key before it, followed by its own tokens. So each hit compares the tokens.
+    """Keeps the published entries of all pools. Their keys come from the requests' trails.
 
     Attributes:
         enabled: Whether prefixes are reused. If not, no request has a trail and nothing is ever published.
         admitted_tokens: The tokens of all prompts that were admitted.
         reused_tokens: Those of them that were found in the cache.
+        has_spans: Whether any request has been admitted with bidirectional spans.
     """
 
     def __init__(self, ledger: Ledger, enabled: bool) -> None:
@@ -40,74 +29,52 @@ class PrefixIndex:
         self.proofs = ProofQueue()
         self.admitted_tokens = 0
         self.reused_tokens = 0
+        self.has_spans = False
         self._ledger = ledger
 
     # Finding pages
 
-    def match(self, token_ids: Ints, namespace: object) -> Hit:
+    def match(self, prompt: Trail) -> Hit:
         """The longest usable prefix of a prompt, short of the whole. It waits for the proofs that this depends on."""
-        root = _root(namespace)
-        hit = self._look_up(token_ids, root)
+        hit = look_up(self._ledger, prompt)
         failure = self.proofs.failure_up_to(hit.proof)
         if failure is None:
             return hit
         self.withdraw(failure)
-        return self._look_up(token_ids, root)
+        return look_up(self._ledger, prompt)
 
-    def admit(self, request_id: RequestId, token_ids: Ints, namespace: object) -> int:
-        """Creates a request that starts from what `match` finds, and returns the number of those tokens."""
+    def start(self, request_id: RequestId, hit: Hit) -> None:
+        """Starts a request from a hit. It is a new one, or one that has computed nothing yet."""
         ledger = self._ledger
-        hit = self.match(token_ids, namespace)
-        admitted_tokens = self.admitted_tokens + len(token_ids)
-        reused_tokens = self.reused_tokens + hit.length
+        old = ledger.records.get(request_id, 0)
+        admitted_tokens = self.admitted_tokens + (0 if old else hit.trail.prompt.length)
+        reused_tokens = self.reused_tokens + hit.length - int(ledger.tokens[old])
+        self.has_spans |= bool(hit.trail.prompt.spans)
 
         def create() -> None:
             record = ledger.new_record()
             if self.enabled:
                 self._adopt(record, hit)
+            if old:
+                ledger.copy_identity(old, record)
             ledger.bind({request_id: record})
             count()
 
         def count() -> None:
-            if request_id in ledger.records:
+            if ledger.records.get(request_id, 0) != old:
                 self.admitted_tokens = admitted_tokens
                 self.reused_tokens = reused_tokens
 
         ledger.atomically(create, repair=count)
-        return hit.length
-
-    def _look_up(self, token_ids: Ints, root: bytes) -> Hit:
-        """Follows a prompt's keys for as long as their pages are published and have one provenance."""
-        groups = self._ledger.groups
-        page_size = self._ledger.page_size
-        trail = Trail(bytearray(token_ids.tobytes()), [root])
-        most = (len(trail) - 1) // page_size if self.enabled else 0
-        chain = _Chain(self._ledger)
-        for index in range(most):
-            key = self._key(trail, index)
-            if not chain.extend(key):
-                break
-            trail.digests.append(hashlib.sha256(key).digest())
-        tables = np.array(chain.pages, np.int32).reshape(-1, len(groups)).T
-        count = self._usable_pages(tables)
-        del trail.digests[count + 1 :]
-        proof = max(chain.proofs[:count], default=0)
-        return Hit(trail, count * page_size, tables[:, :count], chain.provenance, proof)
-
-    def _usable_pages(self, tables: Ints) -> int:
-        """The most pages of a chain that a request can start from. A windowed group needs its sinks and last window."""
-        counts = np.arange(tables.shape[1] + 1)
-        usable = np.ones(len(counts), bool)
-        for group, table in zip(self._ledger.groups, tables, strict=True):
-            if group.window:
-                missing_before = np.concatenate([[0], np.cumsum(table == RELEASED)])
-                first_kept = group.first_page_kept(counts * group.page_size)
-                usable &= missing_before == missing_before[first_kept]
-                usable &= missing_before[np.minimum(counts, group.sink_pages)] == 0
-        return int(counts[usable][-1])
 
     def _adopt(self, record: int, hit: Hit) -> None:
         ledger = self._ledger
+        ledger.may_share = True  # The pages that it publishes must be copied before they are written again.
+        ledger.trails[record] = hit.trail
+        if hit.trail.prompt.spans:
+            ledger.spans_end[record] = hit.trail.prompt.spans[-1].end
+        if not hit.length:
+            return
         for group, pages in zip(ledger.groups, hit.tables, strict=True):
             first_kept = group.first_page_kept(hit.length)
             if first_kept > group.sink_pages:
@@ -117,66 +84,62 @@ class PrefixIndex:
         for column in (ledger.tokens, ledger.slots, ledger.trusted, ledger.reused):
             column[record] = hit.length
         ledger.provenance[record] = hit.provenance
-        ledger.trails[record] = hit.trail
-
-    # Naming tokens
-
-    def name_tokens(self, record: int, token_ids: Ints) -> None:
-        """Adds ids to a request's trail, and publishes the pages that lacked only those."""
-
-        def change() -> None:
-            self._ledger.trails[record].append(token_ids)
-            self.publish(record)
-
-        self._ledger.atomically(change, repair=partial(self.publish, record))
-
-    def unnamed(self, request_id: RequestId, token_ids: Ints) -> Ints:
-        """Those of a request's next tokens that its trail lacks. The others must match their names."""
-        record = self._ledger.records.get(request_id, 0)
-        trail = self._ledger.trails.get(record)
-        cached = int(self._ledger.tokens[record])
-        if trail is None or len(trail) < cached:
-            return token_ids[:0]
-        if len(trail) == cached:
-            return token_ids
-        names = trail.ids(cached, cached + len(token_ids))
-        differs = names != token_ids[: len(names)]
-        if differs.any():
-            i = differs.argmax()
-            raise InvalidInputError(
-                f"token {cached + i} of request {request_id!r} was announced as {names[i]}, got {token_ids[i]}; "
-                f"its first {cached} tokens are cached, so give only the rest"
-            )
-        return token_ids[len(names) :]
+        ledger.add_joints(record, hit.joints)
+        if ledger.states is not None and hit.snapshot is not None:
+            ledger.states.resume(record, hit.snapshot)
 
     # Offering and withdrawing pages
 
     def publish(self, record: int) -> None:
-        """Offers the pages of a request that are now full, trusted and named. It is safe to repeat."""
+        """Offers the pages of a request that are full, trusted and named, and their states. It is safe to repeat."""
         ledger = self._ledger
         trail = ledger.trails.get(record)
         if trail is None or not trail.publishes:
             return
-        first = len(trail.digests) - 1
-        last = min(len(trail), int(ledger.trusted[record])) // ledger.page_size
-        if first >= last:
+        self._publish_pages(record, trail)
+        if ledger.states is not None:
+            tokens = ledger.tokens.item(record)
+            for back, slot in enumerate(ledger.states.histories[record].tolist()):
+                if slot != ZERO_SLOT:
+                    self.publish_state(record, tokens - back, slot)
+
+    def publish_state(self, record: int, position: int, slot: int) -> None:
+        """Offers a request's recurrent state after so many tokens, if they end a page that it has offered."""
+        ledger = self._ledger
+        trail = ledger.trails.get(record)
+        num_pages, rest = divmod(position, ledger.page_size)
+        if ledger.states is None or trail is None or not trail.publishes or rest or num_pages >= len(trail.digests):
             return
+        pool = ledger.states.pool
+        key = trail.digests[num_pages]
+        pool.publish(key, PublishedPage(slot, ledger.provenance[record], ledger.proof.item(record), RELEASED))
+        if position > trail.prompt.length and key != trail.last_snapshot:
+            # Decoding leaves a snapshot at every page, and those would soon push out the ones of the prompts.
+            pool.evict_first(trail.last_snapshot)
+            trail.last_snapshot = key
+
+    def _publish_pages(self, record: int, trail: Trail) -> None:
+        ledger = self._ledger
+        last = min(len(trail), ledger.trusted.item(record)) // ledger.page_size
         provenance = ledger.provenance[record]
-        proof = int(ledger.proof[record])
-        starts = [int(group.tables.start[record]) for group in ledger.groups]
-        for index in range(first, last):
-            key = self._key(trail, index)
+        proof = ledger.proof.item(record)
+        joints = ledger.joints[record] or ()
+        for index in range(len(trail.digests) - 1, last):
+            key = trail.next_key()
             for group in ledger.groups:
-                page = group.tables.entries.item(starts[group.index] + index)
+                entries = group.tables.entries
+                where = group.tables.start.item(record) + index
+                page = entries.item(where)
                 if page != RELEASED:
-                    group.pool.publish(key, page, provenance, proof)
-            trail.digests.append(hashlib.sha256(key).digest())
+                    previous = entries.item(where - 1) if index and index not in joints else RELEASED
+                    group.pool.publish(key, PublishedPage(page, provenance, proof, previous))
+            trail.pass_page(key)
 
     def republish(self, record: int) -> None:
         """Offers all of a request's pages again, since those that it published may have been evicted meanwhile."""
         trail = self._ledger.trails.get(record)
         if trail is not None:
-            del trail.digests[1:]
+            trail.step_back(0)
             self.publish(record)
 
     def withdraw(self, first_proof: int = 0) -> None:
@@ -190,8 +153,8 @@ class PrefixIndex:
             for record, trail in ledger.trails.items():
                 if ledger.proof[record] >= first_proof:
                     trail.publishes = False
-            for group in ledger.groups:
-                group.pool.unpublish(first_proof)
+            for pool in ledger.pools:
+                pool.unpublish(first_proof)
             self.proofs.clear()
 
         ledger.atomically(change, repair=change)
@@ -221,62 +184,8 @@ class PrefixIndex:
 
     def require_namespace(self, records: Ints) -> None:
         """Stops those of these requests from publishing that were admitted without a namespace."""
-        default_root = _root(None)
+        default_root = root_of(None)
         for record in records.tolist():
             trail = self._ledger.trails.get(record)
-            if trail is not None and trail.digests[0] == default_root:
+            if trail is not None and trail.prompt.root == default_root:
                 trail.publishes = False
-
-    def _key(self, trail: Trail, index: int) -> bytes:
-        width = self._ledger.page_size * TOKEN_BYTES
-        return trail.digests[index] + trail.tokens[index * width : (index + 1) * width]
-
-
-class _Chain:
-    """Published pages that follow one another, and are all right under the provenance of the latest.
-
-    Several requests may have written them, under rules that differ only where it had no effect yet.
-    """
-
-    def __init__(self, ledger: Ledger) -> None:
-        self.pages: list[list[int]] = []  # by index, then by layer group
-        self.proofs: list[int] = []  # by index
-        self.provenance: Provenance | None = None
-        self._ledger = ledger
-        self._length = 0  # the tokens up to the end of the latest page
-
-    def extend(self, key: bytes) -> bool:
-        """Adds each group's page with this key, if the chain can go on."""
-        pages = []
-        proof = 0
-        for group in self._ledger.groups:
-            entry = group.pool.published.get(key)
-            if entry is None:
-                if not group.window:
-                    return False
-                pages.append(RELEASED)
-                continue
-            if entry.provenance is not self.provenance:
-                if self.provenance is not None and agreed_length(self.provenance, entry.provenance) < self._length:
-                    return False
-                self.provenance = entry.provenance
-            self._length = (len(self.pages) + 1) * group.page_size
-            pages.append(entry.page)
-            proof = max(proof, entry.proof)
-        self.pages.append(pages)
-        self.proofs.append(proof)
-        return True
-
-
-def _root(namespace: object) -> bytes:
-    """The digest from which the keys of a namespace's pages start."""
-    return hashlib.sha256(_spell(namespace).encode()).digest()
-
-
-def _spell(namespace: object) -> str:
-    """Takes only types whose text is their whole identity, since an object's address can come round again."""
-    if isinstance(namespace, tuple):
-        return f"({','.join(map(_spell, namespace))})"
-    if namespace is None or isinstance(namespace, str | bytes | int):
-        return repr(namespace)
-    raise InvalidInputError(f"namespace must be a string, bytes, an integer or a tuple of them, got {namespace!r:.80}")

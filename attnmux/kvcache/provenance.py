@@ -78,13 +78,16 @@ class Rule:
 class Provenance:
     """The rule that each layer followed for a run of tokens. `==` compares identities; see `agreed_length`."""
 
-    rules: dict[int, Rule]  # by layer index, for every layer that the cache stores
+    rules: dict[int, Rule]  # by layer index, for every layer that the cache stores and any that ran before one
 
 
 @lru_cache(maxsize=256)
 def agreed_length(first: Provenance, second: Provenance) -> int:
     """The most leading tokens of a request that get the same keys under both provenances."""
-    return min(rule.agreed_length(second.rules[layer_idx]) for layer_idx, rule in first.rules.items())
+    if first.rules.keys() != second.rules.keys():
+        return 0
+    lengths = [rule.agreed_length(second.rules[layer_idx]) for layer_idx, rule in first.rules.items()]
+    return min(lengths, default=MAX_POSITION)
 
 
 class LayerWrite(NamedTuple):

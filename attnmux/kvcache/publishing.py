@@ -1,7 +1,8 @@
 """Deciding from a step's report which of its tokens can be trusted, and recording their provenance.
 
 A row's new tokens are trusted if every layer that the cache stores wrote them, each under one rule that opts in, and if
-all of the request's earlier tokens are trusted and would be the same under those rules.
+all of the request's earlier tokens are trusted and would be the same under those rules. Its bidirectional
+spans must also be the ones that the request was admitted with.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,13 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from attnmux.arrays import Ints
+import numpy as np
+
+from attnmux.arrays import Bools, Ints
+from attnmux.errors import InvalidInputError
 from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.prompt import Span
 from attnmux.kvcache.provenance import Provenance, Rule, StepReport, agreed_length
 from attnmux.parallel.mapping import StarConfig
 
@@ -58,20 +63,40 @@ class Publisher:
         self._last_writes: list[tuple[int, Rule, int, int]] | None = None
         self._last_judged: list[_JudgedRows] = []
 
-    def plan(self, report: StepReport, records: Ints, tokens: Ints) -> list[Advance]:
+    def check_spans(self, records: Ints, spans: dict[int, list[Span]]) -> None:
+        """Raises InvalidInputError if a row's reused prefix was computed without one of the spans that it now has."""
+        ledger = self._ledger
+        for row, row_spans in spans.items():
+            record = records.item(row)
+            for span in row_spans:
+                if span.start < ledger.reused[record] and span not in ledger.trails[record].prompt.spans:
+                    raise InvalidInputError(
+                        f"row {row} has a reused prefix of {ledger.reused[record]} tokens that was computed without "
+                        f"the bidirectional span {tuple(span)}; free the request, and give its spans to admit"
+                    )
+
+    def plan(self, report: StepReport, records: Ints, tokens: Ints, spans: dict[int, list[Span]]) -> list[Advance]:
         """What `apply` is to record for a step that brings these requests to these lengths. No request changes."""
         if not self._prefixes.enabled or report.shard is not None:
             return []
         num_rows = len(records)
         if self._star is not None:  # A query sees all of its context, unlike the same tokens within a longer one.
             num_rows = min(num_rows, report.num_contexts)
-        judged = self._judge(report.writes)
+        if self._layers:
+            judged = self._judge(report.writes)
+        else:  # All of the model's layers are recurrent, and those report nothing.
+            judged = [_JudgedRows(0, num_rows, _Verdict(_provenance(frozenset()), is_tree=False))]
         proof = 0
         if judged and report.proof is not None:
             proof = self._prefixes.proofs.add(report.proof)
+        as_admitted = None
+        if spans or self._prefixes.has_spans:
+            as_admitted = self._has_admitted_spans(records, tokens, spans)
         advances = []
         for first_row, last_row, verdict in judged:
-            rows = slice(first_row, min(last_row, num_rows))
+            rows: slice | Ints = slice(first_row, min(last_row, num_rows))
+            if as_admitted is not None:
+                rows = first_row + as_admitted[rows].nonzero()[0]
             advances.append(self._advance(records[rows], tokens[rows], verdict, proof))
         return advances
 
@@ -89,6 +114,18 @@ class Publisher:
         fills_a_page = advance.after // ledger.page_size > advance.before // ledger.page_size
         for record in records[fills_a_page].tolist():
             self._prefixes.publish(record)
+
+    def _has_admitted_spans(self, records: Ints, after: Ints, spans: dict[int, list[Span]]) -> Bools:
+        """Whether the spans that touch each row's new tokens are those that its pages' keys stand for."""
+        ledger = self._ledger
+        before = ledger.tokens[records]
+        same = np.ones(len(records), bool)
+        for row in {*spans, *(before < ledger.spans_end[records]).nonzero()[0].tolist()}:
+            trail = ledger.trails.get(records.item(row))
+            if trail is not None:
+                given = [span for span in spans.get(row, ()) if span.start < after[row] and before[row] < span.end]
+                same[row] = sorted(given) == trail.prompt.spans_touching(before.item(row), after.item(row))
+        return same
 
     def _advance(self, records: Ints, after: Ints, verdict: _Verdict, proof: int) -> Advance:
         """Picks the requests whose new tokens continue their trusted ones."""
@@ -121,8 +158,10 @@ class Publisher:
 @lru_cache(maxsize=256)
 def _verdict(calls: frozenset[tuple[int, Rule]], layers: frozenset[int], star: StarConfig | None) -> _Verdict | None:
     """Judges the distinct pairs of a layer and a rule that wrote some rows. None means that they cannot be trusted."""
+    # A layer that reads another's pages shapes only the layers after it.
+    calls = frozenset((layer, rule) for layer, rule in calls if layer <= max(layers))
     rules = dict(calls)
-    if rules.keys() != layers:  # A layer was skipped, so its part of the pages holds someone else's keys.
+    if not rules.keys() >= layers:  # A layer was skipped, so its part of the pages holds someone else's keys.
         return None
     if len(rules) < len(calls):  # A layer ran under two rules, and the next may have been fed by either.
         return None

@@ -1,21 +1,27 @@
-"""Which layers form which group, and how many pages each group gets."""
+"""Which layers form which group, how many pages each group gets, and how many slots the recurrent state gets."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 
 from attnmux.arrays import as_int, ceil_div
-from attnmux.errors import InvalidInputError
-from attnmux.kvcache.config import KvCacheConfig
-from attnmux.kvcache.storage import LayerShape, PageShape
+from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.kvcache.config import CacheType, KvCacheConfig
+from attnmux.kvcache.state_shapes import StateShape, StateShapes, read_state_shapes
+from attnmux.kvcache.storage import LayerShape, PageFormat
 from attnmux.limits import MAX_POSITION
 from attnmux.parallel.mapping import Mapping
 
 _DEFAULT_FRACTION = 0.9
+_DEFAULT_STATE_REQUESTS = 16
+_MAX_STATE_REWIND = 1024
+_MOST_EMPTY_PAGES = 2**20  # of a model without attention, whose pages hold nothing but identify its prefixes
 _SPARE_PAGES = 3  # for each request of a windowed group, since its sinks and its window end in mid-page
+
+ByLayer: TypeAlias = int | Sequence[int | None]
 
 
 class Grouping(NamedTuple):
@@ -32,12 +38,28 @@ class Workload(NamedTuple):
     max_batch_size: int
 
 
-def group_layers(config: KvCacheConfig, num_layers: int, num_kv_heads: int | Sequence[int | None]) -> Grouping:
-    """Checks the layers' heads and windows. Groups are numbered in the order of their first layers."""
-    heads = list(num_kv_heads) if isinstance(num_kv_heads, Sequence) else [num_kv_heads] * num_layers
-    pattern = config.max_attention_window or (None,)
-    if len(heads) != num_layers or not any(heads):
+def group_layers(
+    config: KvCacheConfig, num_layers: int, num_kv_heads: ByLayer, head_dims: dict[str, ByLayer], has_state: bool
+) -> Grouping:
+    """Checks the layers' heads and windows. Groups are numbered in the order of their first layers.
+
+    Args:
+        config: The cache's configuration.
+        num_layers: The model's layers.
+        num_kv_heads: The manager's argument.
+        head_dims: Its arguments for the size of the keys, and of the values if they are stored, by their names.
+        has_state: Whether the cache keeps recurrent state, and so needs no layer with heads.
+    """
+    heads = _by_layer(num_kv_heads, num_layers)
+    if len(heads) != num_layers or not (any(heads) or has_state):
         raise InvalidInputError(f"num_kv_heads must give heads for {num_layers} layers, got {num_kv_heads!r}")
+    if all(count is None for count in heads):
+        return Grouping([None], [None] * num_layers)
+    sizes = {name: _by_layer(given, num_layers) for name, given in head_dims.items()}
+    for name, by_layer in sizes.items():
+        if len(by_layer) != num_layers:
+            raise InvalidInputError(f"{name} has {len(by_layer)} entries for {num_layers} layers")
+    pattern = config.max_attention_window or (None,)
     if len(pattern) > num_layers:
         raise InvalidInputError(f"max_attention_window has {len(pattern)} entries for {num_layers} layers")
     windows: list[int | None] = []
@@ -49,18 +71,49 @@ def group_layers(config: KvCacheConfig, num_layers: int, num_kv_heads: int | Seq
         window = pattern[layer_idx % len(pattern)]
         if window not in windows:
             windows.append(window)
-        layers.append(LayerShape(windows.index(window), as_int(count, "num_kv_heads", 1)))
+        dims = tuple(as_int(by_layer[layer_idx], name, 1) for name, by_layer in sizes.items())
+        layers.append(LayerShape(windows.index(window), as_int(count, "num_kv_heads", 1), dims))
     return Grouping(windows, layers)
+
+
+def _by_layer(given: ByLayer, num_layers: int) -> list[int | None]:
+    return list(given) if isinstance(given, Sequence) else [given] * num_layers
+
+
+def state_shape(
+    config: KvCacheConfig,
+    cache_type: CacheType,
+    state_shapes: StateShapes | None,
+    max_batch_size: int | None,
+    mapping: Mapping | None,
+) -> StateShape | None:
+    """Checks a model's recurrent state, and counts its slots. None means that it has none."""
+    if state_shapes is None:
+        return None
+    tensors = read_state_shapes(state_shapes)
+    if not tensors:
+        return None
+    if cache_type == CacheType.CROSS:
+        raise InvalidInputError("a CROSS cache has no state_shapes: give them to the decoder's own cache")
+    if mapping is not None and mapping.cp_size > 1:
+        raise UnsupportedError("recurrent state must see a request's tokens in order, so cp_size must be 1")
+    num_kept = as_int(config.max_rewind_tokens, "max_rewind_tokens with recurrent state", 0, _MAX_STATE_REWIND) + 1
+    per_request = 2 * num_kept + config.enable_block_reuse  # the kept states, a step's new ones, and a snapshot
+    num_slots = config.max_state_slots or per_request * (max_batch_size or _DEFAULT_STATE_REQUESTS)
+    if num_slots <= num_kept:
+        raise InvalidInputError(
+            f"max_state_slots={num_slots} is too few for one request, which keeps {num_kept} and needs another to step"
+        )
+    return StateShape(len(state_shapes), tensors, num_slots)
 
 
 def pool_sizes(
     config: KvCacheConfig,
     grouping: Grouping,
-    page: PageShape,
-    dtype: torch.dtype,
+    page: PageFormat,
     workload: Workload | None,
     mapping: Mapping | None,
-    device: torch.device,
+    state_bytes: int,
 ) -> list[int]:
     """The number of pages of each layer group."""
     max_tokens = config.max_tokens
@@ -69,7 +122,9 @@ def pool_sizes(
         fraction = _DEFAULT_FRACTION
         if workload:
             max_tokens = ceil_div(workload.max_seq_len, page.page_size) * page.page_size * workload.max_batch_size
-    if max_tokens is None and device.type != "cuda":
+    if not any(grouping.layers):
+        return [ceil_div(max_tokens, page.page_size) if max_tokens else _MOST_EMPTY_PAGES]
+    if max_tokens is None and page.device.type != "cuda":
         raise InvalidInputError(
             "a cache on the CPU needs KvCacheConfig(max_tokens=...): it has no GPU memory to measure"
         )
@@ -79,11 +134,12 @@ def pool_sizes(
         if window:
             tokens = _windowed_tokens(config, window, tokens, page.page_size, workload)
         sizes.append(min(tokens, MAX_POSITION) // page.page_size)
-    if fraction and device.type == "cuda":
-        budget = int(_free_bytes(device, mapping) * fraction)
-        sizes = _fit_budget(sizes, _page_bytes(grouping, page, dtype), budget)
+    if fraction and page.device.type == "cuda":
+        budget = int(_free_bytes(page.device, mapping) * fraction) - state_bytes
+        sizes = _fit_budget(sizes, _page_bytes(grouping, page), budget)
     if min(sizes) < 1:
-        raise InvalidInputError(f"{config!r} leaves no room for one page of tokens_per_block={page.page_size}")
+        beside = f", beside {state_bytes} bytes of recurrent state" if state_bytes else ""
+        raise InvalidInputError(f"{config!r} leaves no room for one page of tokens_per_block={page.page_size}{beside}")
     return sizes
 
 
@@ -98,13 +154,12 @@ def _windowed_tokens(config: KvCacheConfig, window: int, tokens: int, page_size:
     return min(tokens, kept * workload.max_batch_size + workload.max_seq_len)
 
 
-def _page_bytes(grouping: Grouping, page: PageShape, dtype: torch.dtype) -> Counter[int]:
+def _page_bytes(grouping: Grouping, page: PageFormat) -> Counter[int]:
     """By group, the size of one page across all of its layers."""
-    head_bytes = page.parts * page.page_size * page.head_dim * dtype.itemsize
     page_bytes: Counter[int] = Counter()
     for layer in grouping.layers:
         if layer is not None:
-            page_bytes[layer.group] += layer.num_kv_heads * head_bytes
+            page_bytes[layer.group] += page.page_size * layer.num_kv_heads * sum(layer.head_dims) * page.dtype.itemsize
     return page_bytes
 
 

@@ -1,11 +1,12 @@
 """Taking back the last tokens of a request: all of them, or all but one path of a tree."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from attnmux.arrays import Ints, IntsLike, as_int, as_ints, ranges
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.prefix import PrefixIndex
@@ -18,11 +19,12 @@ def rewind(ledger: Ledger, record: int, num_tokens: int) -> None:
     if not count:
         return
     tokens = int(ledger.tokens[record]) - count
-    slots = _slots_without(ledger, record, count)
+    shorten = _shortening(ledger, record, count)
 
     def change() -> None:
         ledger.forget_from(record, tokens)
-        _shorten(ledger, record, tokens, slots)
+        shorten()
+        _forget_if_empty(ledger, record)
 
     ledger.atomically(change, repair=change)
 
@@ -37,7 +39,12 @@ def keep_path(
     num_unmoved = int(np.count_nonzero(path == np.arange(len(path))))  # The path rises, so these come first.
     unmoved_end = start + num_unmoved
     tokens = start + len(path)
-    slots = _slots_without(ledger, record, count - len(path))
+    if ledger.states is not None and num_unmoved < len(path):
+        raise UnsupportedError(
+            f"accepted={path.tolist()} skips a draft, but recurrent state has seen the drafts in a row: "
+            "keep only the first of them"
+        )
+    shorten = _shortening(ledger, record, count - len(path))
     # After causal steps, a token that moves has seen one that is dropped, so only the unmoved ones stay trusted.
     in_one_tree = _lies_in_one_tree(ledger, record, start, unmoved_end)
     moved = path[num_unmoved:]
@@ -50,7 +57,8 @@ def keep_path(
         if record in ledger.trails:
             ledger.trails[record].append(moved_ids)
         if len(path) < count:
-            _shorten(ledger, record, tokens, slots)
+            shorten()
+            _forget_if_empty(ledger, record)
         ledger.tree_end[record] = 0
         if in_one_tree:
             ledger.trusted[record] = tokens
@@ -101,17 +109,41 @@ def _names(ledger: Ledger, record: int, positions: Ints) -> Ints:
     return ids
 
 
-def _slots_without(ledger: Ledger, record: int, count: int) -> int:
-    """The slots that a request fills on this rank once it has dropped its last `count` tokens."""
-    if ledger.remote_tail[record]:
-        return int(ledger.slots[record])
-    return int(ledger.slots[record]) - count
+def _shortening(ledger: Ledger, record: int, count: int) -> Callable[[], None]:
+    """A change, safe to repeat, that drops the pages and the recurrent state of a request's last `count` tokens.
+
+    Raises:
+        InvalidInputError: The recurrent state from before those tokens is not kept.
+    """
+    tokens = int(ledger.tokens[record]) - count
+    slots = int(ledger.slots[record])
+    if not ledger.remote_tail[record]:
+        slots -= count
+    states = ledger.states
+    if states is not None:
+        if tokens and not states.reaches(record, count):
+            raise _state_is_gone(count, states.reach)
+        history = states.rewound(record, count)
+
+    def shorten() -> None:
+        ledger.truncate(record, slots)
+        if states is not None:
+            states.assign(record, history)
+        ledger.tokens[record] = tokens
+
+    return shorten
 
 
-def _shorten(ledger: Ledger, record: int, tokens: int, slots: int) -> None:
-    ledger.truncate(record, slots)
-    ledger.tokens[record] = tokens
-    if not tokens:  # Nothing is left of its history.
+def _state_is_gone(count: int, reach: int) -> InvalidInputError:
+    if count > reach:
+        cause = f"KvCacheConfig.max_rewind_tokens is {reach}"
+    else:
+        cause = "it lies before a prefix hit or an earlier rewind's reach, or in a step that wrote no checkpoints()"
+    return InvalidInputError(f"the recurrent state from {count} tokens ago is not kept: {cause}")
+
+
+def _forget_if_empty(ledger: Ledger, record: int) -> None:
+    if not ledger.tokens[record]:  # Nothing is left of its history.
         ledger.notes.pop(record, None)
         ledger.partner_cache[record] = 0
 
@@ -146,5 +178,6 @@ def _copy_pages(ledger: Ledger, storage: Storage, group: LayerGroup, record: int
     whole = np.full(len(indices), group.page_size)
     storage.copy_slots([Move(group.index, ranges(originals * whole, whole), ranges(copies * whole, whole))])
     ledger.touch(record)
+    ledger.add_joints(record, (indices + 1).tolist())
     group.tables.write(group.tables.start[record] + indices, copies)
     group.pool.release(originals)

@@ -17,6 +17,9 @@ class CacheStats:
         evictions: The idle pages that have been evicted so far.
         admitted_tokens: The tokens of all the prompts that `admit` has been given.
         reused_tokens: Those of them that it found in the cache.
+        total_state_slots: The slots of recurrent state, or 0 if the cache has none.
+        free_state_slots: Those that a step could take, idle snapshots included.
+        state_snapshots: The states from which a prompt could resume.
     """
 
     num_requests: int
@@ -28,6 +31,9 @@ class CacheStats:
     evictions: int
     admitted_tokens: int
     reused_tokens: int
+    total_state_slots: int = 0
+    free_state_slots: int = 0
+    state_snapshots: int = 0
 
     @property
     def usage(self) -> float:

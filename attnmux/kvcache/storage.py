@@ -1,9 +1,10 @@
-"""The tensors behind the pages, and the device's copy of the page tables. It knows nothing of requests."""
+"""The tensors behind pages and state, and the device's copy of the page tables. It knows nothing of requests."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from math import gcd
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -14,8 +15,12 @@ from attnmux.errors import UnsupportedError
 from attnmux.kvcache.tables import PageTables
 
 CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8)
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FEWEST_UPLOADED_ENTRIES = 64
+STATES = -1  # stands for the recurrent state where a method takes a layer group
+
+# It is called with a function and some int32 arrays, uploads the arrays, and calls the function with their tensors.
+Send: TypeAlias = Callable[..., None]
 
 
 class LayerShape(NamedTuple):
@@ -23,14 +28,15 @@ class LayerShape(NamedTuple):
 
     group: int
     num_kv_heads: int
+    head_dims: tuple[int, ...]  # of the keys, and of the values if they are stored
 
 
-class PageShape(NamedTuple):
+class PageFormat(NamedTuple):
     """What the pages of all layers have in common."""
 
-    parts: int  # 2 for keys and values, or 1 for keys alone
     page_size: int
-    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
 
 
 class LayerPool(NamedTuple):
@@ -63,6 +69,12 @@ def token_stride(pool: torch.Tensor) -> int:
     return gcd(*pool.stride()[:2])
 
 
+def token_steps(pool: torch.Tensor) -> tuple[int, int]:
+    """How far a page and a token advance in `token_view(pool)`."""
+    unit = token_stride(pool)
+    return pool.stride(0) // unit, pool.stride(1) // unit
+
+
 def token_view(pool: torch.Tensor) -> torch.Tensor:
     """The same memory as pages of one token, which lets a kernel start in mid-page."""
     unit = token_stride(pool)
@@ -74,15 +86,19 @@ def joined_view(k: torch.Tensor, v: torch.Tensor | None) -> torch.Tensor:
     """One `[pages, parts, tokens_per_block, kv_heads, head_dim]` view of a layer's keys and values."""
     if v is None:
         return k[:, None]
+    if v.shape != k.shape:
+        raise UnsupportedError("these keys and values differ in size, which no one view can show; use get_kv_buffers")
     distance = int(v.storage_offset()) - int(k.storage_offset())
     if k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr() or distance <= 0:
-        raise UnsupportedError("these keys and values are separate tensors, which no one view can show; use them")
+        raise UnsupportedError(
+            "these keys and values are separate tensors, which no one view can show; use get_kv_buffers"
+        )
     return k.as_strided((k.shape[0], 2, *k.shape[1:]), (k.stride(0), distance, *k.stride()[1:]))
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits as integers, since FP8 lacks indexing kernels."""
-    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+    return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -98,49 +114,57 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return common % 16 == 0 or common % gcd(tensor.shape[-1], 16 // tensor.element_size()) == 0
 
 
+def _allocate_alike(layer: LayerShape, count: int, num_pages: int, page: PageFormat) -> list[torch.Tensor]:
+    """The pools of so many like layers, as `[layers, parts, pages, tokens_per_block, kv_heads, head_dim]` tensors.
+
+    Keys and values of one size are the parts of one tensor, so that copying a page is one launch.
+    """
+    slots = (num_pages, page.page_size, layer.num_kv_heads)
+    parts = Counter(layer.head_dims)
+    return [allocate((count, num_parts, *slots, size), page.dtype, page.device) for size, num_parts in parts.items()]
+
+
 class Storage:
     """The memory of all layers.
 
     Args:
         layers: Each layer's tensors, or None for a layer without a cache.
         stacks: For each layer group, all of its memory as `[any, pages, tokens_per_block, kv_heads, head_dim]` tensors.
+        pool_sizes: The number of pages of each layer group.
+        page: What those have in common.
+
+    Attributes:
+        states: Each layer's `[slots, *shape]` tensors of recurrent state, by name. The manager fills it in.
     """
 
-    def __init__(self, layers: list[LayerPool | None], stacks: list[list[torch.Tensor]]) -> None:
+    def __init__(
+        self, layers: list[LayerPool | None], stacks: list[list[torch.Tensor]], pool_sizes: list[int], page: PageFormat
+    ) -> None:
         self.layers = layers
-        self.pool_sizes = [group[0].shape[1] for group in stacks]
-        self.device = stacks[0][0].device
-        self.dtype = stacks[0][0].dtype
-        self.page_size = stacks[0][0].shape[2]
+        self.states: list[dict[str, torch.Tensor]] = []
+        self.pool_sizes = pool_sizes
+        self.device = page.device
+        self.dtype = page.dtype
+        self.page_size = page.page_size
         self.streams = StreamOrder(self.device)
         self._stacks = [[as_integers(stack) for stack in group] for group in stacks]
         self._device_tables: dict[int, torch.Tensor] = {}  # by layer group
         self._upload_changes = Uploader(self.device)
 
     @classmethod
-    def allocate(
-        cls,
-        layers: Sequence[LayerShape | None],
-        pool_sizes: Sequence[int],
-        page: PageShape,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Self:
+    def allocate(cls, layers: Sequence[LayerShape | None], pool_sizes: list[int], page: PageFormat) -> Self:
         """Zeroed pools with so many pages for each layer group."""
         pools: list[LayerPool | None] = [None] * len(layers)
         stacks: list[list[torch.Tensor]] = [[] for _ in pool_sizes]
-        # Like layers share a tensor, so that copying a page is one launch.
-        for layer, count in Counter(each for each in layers if each is not None).items():
-            shape = (count, page.parts, pool_sizes[layer.group], page.page_size, layer.num_kv_heads, page.head_dim)
-            tensor = allocate(shape, dtype, device)
-            indices = [i for i, each in enumerate(layers) if each == layer]
-            with torch.inference_mode(False):
-                stacks[layer.group].append(tensor.flatten(0, 1))
-                for place, layer_idx in enumerate(indices):
-                    values = tensor[place, 1] if page.parts == 2 else None
-                    pools[layer_idx] = LayerPool(tensor[place, 0], values, layer.group)
         with torch.inference_mode(False):
-            return cls(pools, stacks)
+            for layer, count in Counter(each for each in layers if each is not None).items():
+                tensors = _allocate_alike(layer, count, pool_sizes[layer.group], page)
+                stacks[layer.group] += [tensor.flatten(0, 1) for tensor in tensors]
+                indices = [i for i, each in enumerate(layers) if each == layer]
+                for place, layer_idx in enumerate(indices):
+                    values = tensors[-1][place, -1] if len(layer.head_dims) == 2 else None
+                    pools[layer_idx] = LayerPool(tensors[0][place, 0], values, layer.group)
+            return cls(pools, stacks, pool_sizes, page)
 
     def copy_slots(self, moves: list[Move]) -> None:
         """Reads all before it writes: layers may share a tensor, and it is the reading that can run out of memory."""
@@ -181,33 +205,56 @@ class Storage:
             for pool, data in zip(self._pools(group), saved, strict=True):
                 pool[index] = data.to(self.device, non_blocking=True)
 
-    def device_table(self, group: int, tables: PageTables) -> torch.Tensor:
-        """The device's copy of `tables.entries`, brought up to date by uploading what changed."""
+    def device_table(self, group: int, tables: PageTables, send: Send | None = None) -> torch.Tensor:
+        """The device's copy of `tables.entries`, brought up to date by uploading what changed.
+
+        It keeps its address until the entries outgrow it.
+        """
         changes = tables.changes
         if changes is None:
-            with torch.inference_mode(False):
-                self._device_tables[group] = upload(tables.entries.copy(), self.device)
-        elif changes:
-            where = changes[0] if len(changes) == 1 else np.concatenate(changes)
-            # The list is padded with repeats, so that most steps reuse the uploader's layout.
-            padded_length = next_power_of_2(max(len(where), _FEWEST_UPLOADED_ENTRIES))
-            where = where.take(np.arange(padded_length), mode="clip").astype(np.int64)
-            index, pages = self._upload_changes(where.view(np.int32), tables.entries[where])
-            self._device_tables[group].scatter_(0, index.view(torch.int64), pages)
-        tables.forget_changes()  # This comes last, in case the upload fails.
-        return self._device_tables[group]
+            return self._upload_table(group, tables)
+        table = self._device_tables[group]
+        if not changes:
+            return table
+
+        def apply(index: torch.Tensor, pages: torch.Tensor) -> None:
+            table.scatter_(0, index.view(torch.int64), pages)
+            tables.forget_changes()  # This comes last, in case the upload fails.
+
+        where = changes[0] if len(changes) == 1 else np.concatenate(changes)
+        # The list is padded with repeats, so that most steps reuse the uploader's layout.
+        padded_length = next_power_of_2(max(len(where), _FEWEST_UPLOADED_ENTRIES))
+        where = where.take(np.arange(padded_length), mode="clip").astype(np.int64, copy=False)
+        if send is None:
+            apply(*self._upload_changes(where.view(np.int32), tables.entries[where]))
+        else:
+            send(apply, where.view(np.int32), tables.entries[where])
+        return table
 
     def release(self) -> None:
         """Lets go of all tensors."""
         self.streams.enter()
         if self.device.type == "cuda":
-            for group in self._stacks:
-                for stack in group:
-                    stack.record_stream(torch.cuda.current_stream(self.device))  # Work may still be queued.
+            for tensor in chain(*self._stacks, self._pools(STATES)):
+                tensor.record_stream(torch.cuda.current_stream(self.device))  # Work may still be queued.
         self.layers = [None] * len(self.layers)
+        self.states = []
         self._stacks = []
         self._device_tables = {}
 
+    def _upload_table(self, group: int, tables: PageTables) -> torch.Tensor:
+        with torch.inference_mode(False):
+            entries = upload(tables.entries.copy(), self.device)
+        table = self._device_tables.get(group)
+        if table is not None and len(table) == len(entries):
+            table.copy_(entries)
+        else:
+            self._device_tables[group] = entries
+        tables.forget_changes()
+        return self._device_tables[group]
+
     def _pools(self, group: int) -> list[torch.Tensor]:
-        """The keys and the values of each layer of a group."""
+        """The keys and the values of each layer of a group, or all the tensors of state."""
+        if group == STATES:
+            return [as_integers(tensor) for layer in self.states for tensor in layer.values()]
         return [pool for stack in self._stacks[group] for pool in stack]

@@ -19,6 +19,9 @@ class PageTables:
     One flat array, rather than a matrix, lets a request of a million tokens live beside thousands of short ones.
     The ledger knows how many entries of a run are in use; the others mean nothing.
 
+    The run that a record has left stays its own until `clear`. So a step that was planned before the move can still
+    read its entries there, on the device too.
+
     Attributes:
         changes: The entries written since `forget_changes`, or None if it is cheaper to upload them all.
     """
@@ -29,6 +32,7 @@ class PageTables:
         self.changes: list[Ints] | None = None
         self._num_changes = 0
         self._run_length = np.zeros(0, np.int64)  # by record
+        self._runs: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by record: the length of each, by its start
         self._end = 0  # of the runs that have been handed out
         self._spare_runs: defaultdict[int, list[int]] = defaultdict(list)  # their starts, by length
 
@@ -50,7 +54,7 @@ class PageTables:
     def make_room(self, records: Ints, counts: Ints) -> None:
         """Gives each record a run of at least so many entries."""
         for i in (counts > self._run_length[records]).nonzero()[0]:
-            self._move(records[i], next_power_of_2(max(counts[i], _SHORTEST_RUN)))
+            self._move(records.item(i), next_power_of_2(max(counts.item(i), _SHORTEST_RUN)))
 
     def write(self, where: Ints, pages: Ints | int) -> None:
         """Sets some entries, and notes them for the device's copy."""
@@ -62,8 +66,9 @@ class PageTables:
                 self.changes = None
 
     def clear(self, record: int) -> None:
-        """Takes a record's run away."""
-        self._spare(self.start[record], self._run_length[record])
+        """Takes a record's runs away."""
+        for start, length in self._runs.pop(record, {}).items():
+            self._spare_runs[length].append(start)
         self._run_length[record] = 0
         self.start[record] = 0
 
@@ -77,30 +82,26 @@ class PageTables:
         self.changes = None
         self._run_length[unused_records] = 0
         self.start[unused_records] = 0
+        for record in self._runs.keys() & set(unused_records.tolist()):
+            del self._runs[record]
         self._spare_runs.clear()
-        owners = np.flatnonzero(self._run_length)
         self._end = 0
-        for record in owners[self.start[owners].argsort()]:
-            start = int(self.start[record])
+        for start, run_length in sorted(run for runs in self._runs.values() for run in runs.items()):
             while self._end < start:
                 length = next_power_of_2(start - self._end + 1) // 2  # the longest that fits the gap
-                self._spare(self._end, length)
+                self._spare_runs[length].append(self._end)
                 self._end += length
-            self._end = start + int(self._run_length[record])
+            self._end = start + run_length
 
     def _move(self, record: int, length: int) -> None:
         """Copies before it switches, so that the record has its entries wherever this is interrupted."""
-        old_start = self.start[record]
-        old_length = self._run_length[record]
+        old_length = self._run_length.item(record)
         start = self._take_run(length)
-        self.write(start + np.arange(old_length), self.get(record, old_length))
+        self._runs[record][start] = length
+        if old_length:
+            self.write(np.arange(start, start + old_length), self.get(record, old_length))
         self.start[record] = start
         self._run_length[record] = length
-        self._spare(old_start, old_length)
-
-    def _spare(self, start: int, length: int) -> None:
-        if length:
-            self._spare_runs[int(length)].append(int(start))
 
     def _take_run(self, length: int) -> int:
         if self._spare_runs[length]:

@@ -1,5 +1,6 @@
 """A step as the cache sees it: pages are taken, and then kept or handed back."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -10,8 +11,10 @@ from attnmux.arrays import Ints, ceil_div, ranges
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.ledger import READY, STEPPING, Ledger
+from attnmux.kvcache.prompt import Span
 from attnmux.kvcache.provenance import ShardReport, StepReport
 from attnmux.kvcache.publishing import Advance, Publisher
+from attnmux.kvcache.state_step import StateStep
 from attnmux.kvcache.storage import Move, Storage
 
 
@@ -37,13 +40,24 @@ class Transaction:
 
     Attributes:
         requests: The step's requests. After `begin`, those that were new have records too.
+        state: The slots of recurrent state that it reads and writes, or None if the cache has no state.
     """
 
     def __init__(
-        self, ledger: Ledger, storage: Storage, publisher: Publisher, requests: Requests, tokens: Ints, slots: Ints
+        self,
+        ledger: Ledger,
+        storage: Storage,
+        publisher: Publisher,
+        requests: Requests,
+        tokens: Ints,
+        slots: Ints,
+        state: StateStep | None,
     ) -> None:
         ledger.check_ready(requests)
         self.requests = requests
+        self.state = state
+        self._short_rows: list[int] = []  # those that commit only some of their tokens
+        self._spans: dict[int, list[Span]] = {}  # by row
         self._ledger = ledger
         self._storage = storage
         self._publisher = publisher
@@ -64,8 +78,21 @@ class Transaction:
         return self._phase is _Phase.COMMITTED
 
     def fits(self) -> bool:
-        """Whether `begin` would find the pages."""
+        """Whether `begin` would find the pages, and the slots of state."""
+        if self.state is not None and self.state.num_needed > self.state.table.pool.available:
+            return False
         return all(self._pages_needed(group) <= group.pool.available for group in self._ledger.groups)
+
+    def note_spans(self, spans: Iterable[tuple[int, int, int]]) -> None:
+        """Takes the row, the start and the end of each of the step's bidirectional spans. Call it before `begin`.
+
+        Raises:
+            InvalidInputError: A row's reused prefix was computed without one of them.
+        """
+        for row, start, end in spans:
+            if end - start > 1:  # A single token sees itself anyway.
+                self._spans.setdefault(row, []).append(Span(start, end))
+        self._publisher.check_spans(self.requests.records, self._spans)
 
     def begin(self) -> None:
         """Creates the new requests and takes the pages. Does nothing if the step has begun already.
@@ -80,7 +107,9 @@ class Transaction:
     def commit(self, report: StepReport) -> None:
         """Keeps the step's tokens and publishes what the report allows. Does nothing unless the step is open."""
         if self._is_open():
-            advances = self._publisher.plan(report, self.requests.records, self._tokens)
+            if self._ledger.to_keep:
+                self._cut_short()
+            advances = self._publisher.plan(report, self.requests.records, self._tokens, self._spans)
             keep = partial(self._keep, report, advances)
             self._ledger.atomically(keep, repair=keep)
 
@@ -114,6 +143,8 @@ class Transaction:
     def _require_pages(self) -> None:
         for group in self._ledger.groups:
             group.require(self._pages_needed(group))
+        if self.state is not None:
+            self.state.table.require(self.state.num_needed)
 
     def _pages_needed(self, group: LayerGroup) -> int:
         shared = self._shared[group.index]
@@ -152,6 +183,8 @@ class Transaction:
                 self._copy_shared_pages(group, shared)
             if self._num_new_pages:
                 self._append_pages(group)
+        if self.state is not None:
+            self.state.begin(self.requests.records)
         ledger.slots[self.requests.records] = self._slots
         ledger.state[self.requests.records] = STEPPING
 
@@ -193,10 +226,27 @@ class Transaction:
 
     # Ending. Both ways are safe to repeat from any point.
 
+    def _cut_short(self) -> None:
+        """Lowers the lengths that will be committed to those that `CacheCore.keep_only` was given."""
+        to_keep = self._ledger.to_keep
+        records = self.requests.records.tolist()
+        self._short_rows = [row for row, record in enumerate(records) if record in to_keep]
+        self._tokens = self._tokens.copy()
+        for row in self._short_rows:
+            self._tokens[row] = to_keep[records[row]]
+
     def _keep(self, report: StepReport, advances: list[Advance]) -> None:
         self._keep_tokens()
+        for row in self._short_rows:
+            self._ledger.truncate(self.requests.records[row], self._tokens[row])
+            self._ledger.to_keep.pop(self.requests.records.item(row), None)
+        if self.state is not None:
+            self.state.keep()
         for advance in advances:
             self._publisher.apply(advance)
+        if self.state is not None:
+            self.state.publish()
+            self.state.end()
         if report.shard is None:
             self._ledger.release_unseen(self.requests.records)
         else:  # Windows would release pages by positions that are not this rank's.
@@ -234,6 +284,10 @@ class Transaction:
             group.give_back_entries(ranges(group.tables.start[records] + self._pages_before, gained))
             if shared is not None and self in group.replaced:
                 self._restore_shared_pages(group, shared)
+        if self.state is not None:
+            self.state.end()
+        for record in ledger.to_keep.keys() & records.tolist():
+            del ledger.to_keep[record]
         ledger.slots[records] = self._slots_before
         ledger.state[records] = READY
         for row in (self._records_before == 0).nonzero()[0]:

@@ -1,5 +1,6 @@
 """Views of the cache that cannot change its pages, for the code that plans and runs a step."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.ledger import STEPPING, SWAPPED, Ledger, not_ready
 from attnmux.kvcache.provenance import Provenance, Rule
-from attnmux.kvcache.storage import Storage
+from attnmux.kvcache.storage import Send, Storage
 from attnmux.kvcache.tables import RELEASED
 
 
@@ -18,9 +19,9 @@ class LayerLayout(NamedTuple):
     """Where one layer's keys and values are stored, and how much of a request it keeps."""
 
     k: torch.Tensor  # [pages, tokens_per_block, kv_heads, head_dim]
-    v: torch.Tensor | None  # like k, or None in a SELFKONLY cache
+    v: torch.Tensor | None  # like k but for the size of a head, or None in a SELFKONLY cache
     group: int  # the layer group, whose layers share page tables
-    steps: tuple[int, int]  # how far a page and a token advance in `token_view(k)`
+    steps: tuple[int, int]  # how far a page and a token advance in `token_view(k)`, and in `token_view(v)`
     num_pages: int  # in the pool
     window: int | None  # the tokens that it keeps, or None for all
     sinks: int  # the leading tokens that it keeps outside that window
@@ -34,6 +35,12 @@ class PageTable(NamedTuple):
     may_share: bool  # whether two rows may hold the same page
 
 
+class TrackedTable(PageTable):
+    """A table of the manager, which knows where its rows can agree again after they have parted; see `Ledger`."""
+
+    joints: Callable[[], frozenset[int]]  # gives the indices of the pages that come after a joint in any of the rows
+
+
 class ReusedPrefix(NamedTuple):
     """A row that continues straight from tokens which it got from the prefix cache."""
 
@@ -43,7 +50,14 @@ class ReusedPrefix(NamedTuple):
 
     def check(self, layer_idx: int, rule: Rule) -> None:
         """Raises InvalidInputError unless a layer with this rule would have computed the same prefix."""
-        written = self.provenance.rules[layer_idx]
+        written = self.provenance.rules.get(layer_idx)
+        if written is None:
+            if layer_idx > max(self.provenance.rules):  # It stores nothing, and shapes no layer that does.
+                return
+            raise InvalidInputError(
+                f"row {self.row} has a reused prefix of {self.length} tokens that was computed without layer "
+                f"{layer_idx}; free the request, and then admit it under another namespace"
+            )
         reader = rule.along_a_path()
         if self.length <= written.agreed_length(reader):
             return
@@ -60,6 +74,8 @@ class ReusedPrefix(NamedTuple):
 class RequestTables:
     """The page tables of a step's requests. They are looked up on each use, because a table moves when it grows."""
 
+    is_private = False  # Other steps update the same tensor on the device, although never this step's entries.
+
     def __init__(self, ledger: Ledger, storage: Storage, requests: Requests, num_rows: int) -> None:
         self.ids = requests.ids
         self._ledger = ledger
@@ -73,11 +89,20 @@ class RequestTables:
     def table(self, group: int) -> PageTable:
         """A layer group's page table on the host."""
         tables = self._ledger.groups[group].tables
-        return PageTable(tables.start[self._records], tables.entries, self._ledger.may_share)
+        table = TrackedTable(tables.start[self._records], tables.entries, self._ledger.may_share)
+        table.joints = self._joints
+        return table
 
-    def on_device(self, group: int) -> torch.Tensor:
-        """The device's copy of the entries that `table(group).starts` point into."""
-        return self._storage.device_table(group, self._ledger.groups[group].tables)
+    def on_device(self, group: int, send: Send | None = None) -> torch.Tensor:
+        """The device's copy of the entries that `table(group).starts` point into.
+
+        For as long as `check_fresh` passes, that tensor keeps the rows' entries where they are now.
+
+        Args:
+            group: The layer group.
+            send: Takes over the upload of the entries that have changed, so that they can travel with other arrays.
+        """
+        return self._storage.device_table(group, self._ledger.groups[group].tables, send)
 
     def check_fresh(self) -> None:
         """Raises InvalidInputError if a request has lost or shared a page since this view was made."""
@@ -144,6 +169,9 @@ class RequestTables:
                 ledger.distrust_from(self._records[row], cached[row])
         if np.count_nonzero(states):  # Another metadata's step is open, and would vouch for what this one writes.
             ledger.stop_publishing(records[states == STEPPING])
+
+    def _joints(self) -> frozenset[int]:
+        return self._ledger.joints_of(self._records)
 
     def _check_long_enough(self, slots: Ints) -> None:
         """Having the pages is not enough, since a fork would not copy the tokens past a request's length."""

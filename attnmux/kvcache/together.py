@@ -1,0 +1,70 @@
+"""Letting requests that were admitted together compute their common prompt once.
+
+The first of them computes a page and publishes it. The others sit that step out, and then take the page from the prefix
+cache. No request ever holds a page that is yet to be written, so any of them may be freed, or fail, at any time.
+"""
+
+import numpy as np
+
+from attnmux.kvcache.ids import RequestId, Requests
+from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.trail import Trail
+
+
+def catch_up(ledger: Ledger, prefixes: PrefixIndex, requests: Requests) -> dict[RequestId, int]:
+    """See `KVCacheManager.catch_up`."""
+    ledger.check_ready(requests)
+    for request_id in requests.ids:
+        _take_new_pages(ledger, prefixes, request_id)
+    records = {request_id: ledger.records[request_id] for request_id in requests.ids}
+    writers: dict[bytes, Trail] = {}  # by the key of the page that each is about to publish
+    waiting = set()
+    # Those that have begun come first, since only the others can wait.
+    for record in sorted(records.values(), key=lambda record: not _has_begun(ledger, record)):
+        trail = _publishing_trail(ledger, record)
+        if trail is None:
+            continue
+        writer = writers.setdefault(trail.next_key(), trail)
+        if writer is not trail and not _has_begun(ledger, record):
+            waiting.add(record)
+            if ledger.states is not None:
+                writer.branches |= {_common_length(writer, trail)}
+    return {request_id: int(ledger.tokens[record]) for request_id, record in records.items() if record not in waiting}
+
+
+def _take_new_pages(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId) -> None:
+    """Moves a request that has computed nothing yet up to the longest prefix that is cached."""
+    record = ledger.records[request_id]
+    trail = _publishing_trail(ledger, record)
+    if trail is None or _has_begun(ledger, record):
+        return
+    key = trail.next_key()
+    if all(group.window or key in group.pool.published for group in ledger.groups):
+        hit = prefixes.match(trail)
+        if hit.length > ledger.tokens[record]:
+            prefixes.start(request_id, hit)
+
+
+def _has_begun(ledger: Ledger, record: int) -> bool:
+    """Whether a request has tokens of its own."""
+    return bool(ledger.tokens[record] > ledger.reused[record])
+
+
+def _publishing_trail(ledger: Ledger, record: int) -> Trail | None:
+    """A request's trail, if its next page is one of its prompt that it can publish and that others can reuse."""
+    trail = ledger.trails.get(record)
+    if trail is None or not trail.publishes or ledger.trusted[record] < ledger.tokens[record]:
+        return None
+    if ledger.tokens[record] // ledger.page_size >= trail.reusable_pages:
+        return None
+    return trail
+
+
+def _common_length(first: Trail, second: Trail) -> int:
+    """The leading tokens whose pages the second prompt could take from the first."""
+    length = min(len(first), second.reusable_pages * second.page_size)
+    ends = np.flatnonzero(first.ids(0, length) != second.ids(0, length))[:1].tolist()
+    different_marks = first.prompt.marks.items() ^ second.prompt.marks.items()
+    ends += [index * first.page_size for index, _ in different_marks]
+    return min([length, *ends])
