@@ -90,7 +90,7 @@ def test_a_hit_compares_the_tokens_even_if_every_hash_collides(monkeypatch):
 
     cache = reusing()
     with monkeypatch.context() as patch:
-        patch.setattr("attnmux.kvcache.prefix.hashlib.sha256", lambda _: Constant())
+        patch.setattr("hashlib.sha256", lambda _: Constant())
         prefill(cache, 0, PROMPT)
         assert cache.match_prefix([99] * 13) == 0
 
