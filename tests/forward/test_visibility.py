@@ -114,3 +114,34 @@ def test_the_architecture_page_draws_the_real_segments():
             cells = [f"{number}, {'causal' if group.causal else 'no mask'}", next(letters), *map(str, segment)]
             assert f"| {' | '.join(cells)} |" in page
     assert not list(letters)
+
+
+@pytest.mark.parametrize("size", [11, 12])
+def test_a_window_or_a_chunk_that_hides_nothing_does_not_change_the_backend(size):
+    class WithoutWindows(attnmux.VanillaAttention):
+        features = frozenset()
+
+    metadata = make_metadata(make_cache(max_seq_len=12))
+    layer = WithoutWindows(0, 2, 8, attention_chunk_size=12)
+    q, k, v = torch.randn(3, 12, 2, 8)
+    with metadata.step([0], [12]):
+        if size < 12:
+            with pytest.raises(attnmux.UnsupportedError, match="no window"):
+                layer(q, k, v, metadata, attention_window_size=size)
+        else:
+            assert_close(layer(q, k, v, metadata, attention_window_size=size), reference_attention(q, k, v)[0])
+            assert "chunk" not in metadata.explain()
+
+
+def test_a_graph_that_is_sized_by_tokens_needs_the_feature_and_all_the_rows():
+    params = PlanParams(**SHAPE, scale=1.0, graph=True, any_batch=True)
+    assert params.features == ["CUDA graphs", "graphs of any batch"]
+    metadata = make_metadata(make_cache()).create_cuda_graph_metadata(4, max_num_tokens=16)
+    layer = attnmux.VanillaAttention(0, 2, 8, attention_chunk_size=4)
+    q, k, v = torch.randn(3, 16, 2, 8)
+    with metadata.step([0], [11], num_contexts=1):
+        out = layer(q, k, v, metadata)
+        with pytest.raises(attnmux.UnsupportedError, match="sized by tokens"):
+            layer(q, k, v, metadata, attention_input_type="context_only")
+    assert_close(out[:11], reference_attention(q[:11], k[:11], v[:11], chunk=4)[0])
+    assert not out[11:].any()
