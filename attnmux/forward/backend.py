@@ -334,7 +334,7 @@ class AttentionBackend(LayerSpec):
         path = ForwardPath(self, LayerSetup(runner=runner, star=star, options=options))
         self._forward_path: ForwardPath
         self._compile_handle: torch.Tensor
-        vars(self).update(_forward_path=path, _compile_handle=tracing.new_handle(path))
+        vars(self).update(_forward_path=path, _compile_handle=tracing.paths.new(path))
 
     def __setattr__(self, name: str, value: object) -> None:
         is_built = "_forward_path" in vars(self)

@@ -89,7 +89,7 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
         layout = _layout(layer, manager)
         params = call_params.with_cache(params, layer, manager, layout)
     if metadata.core.shape is not None:
-        params = call_params.with_graph(params, getattr(metadata.core, "any_batch", False))
+        params = call_params.with_graph(params, metadata.core.any_batch)
     params = _with_ranks(params, setup, metadata.mapping)
     params = choose_backend(setup.runner, params)
 

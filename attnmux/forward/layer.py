@@ -7,7 +7,7 @@ from typing import Literal, TypeGuard
 
 import torch
 
-from attnmux.arrays import as_int
+from attnmux.arrays import as_int, check_type
 from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantConfig
 from attnmux.configs.rope import RopeParams
 from attnmux.errors import InvalidInputError, UnsupportedError
@@ -89,10 +89,10 @@ class LayerSpec:
             UnsupportedError: If the backend cannot run such a layer with any dtype or device.
             TypeError: If a keyword is unknown to the backend.
         """
-        _check_type(quant_config, "quant_config", QuantConfig)
-        _check_type(pos_embd_params, "pos_embd_params", PositionalEmbeddingParams)
-        _check_type(mla_params, "mla_params", MLAParams)
-        _check_type(batch_invariant, "batch_invariant", bool)
+        check_type(quant_config, "quant_config", QuantConfig)
+        check_type(pos_embd_params, "pos_embd_params", PositionalEmbeddingParams)
+        check_type(mla_params, "mla_params", MLAParams)
+        check_type(batch_invariant, "batch_invariant", bool)
         self.quant_config = quant_config
         self.pos_embd_params = pos_embd_params
         self.rope = pos_embd_params.rope if pos_embd_params else None
@@ -142,11 +142,6 @@ def is_finite_number(value: object) -> TypeGuard[Real]:
         return isinstance(value, Real) and math.isfinite(value)
     except OverflowError:
         return False
-
-
-def _check_type(value: object, name: str, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise InvalidInputError(f"{name} must be a {kind.__name__}, got {value!r:.80}")
 
 
 def _positive(value: object, name: str) -> float:

@@ -9,31 +9,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
-from attnmux.device import allocate
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.forward.arguments import Arguments, check_output, output_dtype
 from attnmux.forward.layer import LayerSpec
 from attnmux.forward.path import ForwardPath, Result
+from attnmux.handles import Handles
 from attnmux.metadata.handles import metadata_of
 from attnmux.metadata.metadata import AttentionMetadata
 
 _NO_BACKWARD = "attnmux is for inference: its attention has no backward pass"
 _INT64_LIMIT = 2**63
 
-_paths: WeakValueDictionary[int, ForwardPath] = WeakValueDictionary()
-_numbers = itertools.count()
-
-
-def new_handle(path: ForwardPath) -> torch.Tensor:
-    """Names a layer by a number in a host tensor. The compiler would take an int for a constant, and compile anew."""
-    number = next(_numbers)
-    _paths[number] = path
-    return allocate((), torch.int64, torch.device("cpu")).fill_(number)
+paths: Handles[ForwardPath] = Handles()  # How compiled code names each layer.
 
 
 # Packing a call
@@ -144,7 +135,7 @@ def attention(
         check_output(arguments.output, (q.shape[0], num_heads, v_head_dim), dtype, q.device)
         arguments.output = None
     arguments.return_lse = return_lse
-    result = _paths[int(layer)].attend(metadata_of(metadata), arguments)
+    result = paths.find(layer).attend(metadata_of(metadata), arguments)
     if isinstance(result, tuple):
         return result
     return result, q.new_empty(0, dtype=torch.float32)
@@ -170,7 +161,7 @@ def _attention_shapes(
 
 
 def traced(handle: torch.Tensor, layer: LayerSpec, metadata: AttentionMetadata, arguments: Arguments) -> Result:
-    """Runs `forward` while the compiler traces it. `handle` is what `new_handle` gave the layer."""
+    """Runs `forward` while the compiler traces it. `handle` is the layer's among `paths`."""
     packed = _pack(arguments)
     dtype = output_dtype(arguments)
     return_lse = bool(arguments.return_lse)
