@@ -238,7 +238,7 @@ def _slots(binding: Binding, step: Step) -> torch.Tensor | None:
     """Where the pool stores each of the call's new keys."""
     if binding.layout is None:
         return None
-    return _of_call(step.slots[binding.layout.group], binding.plan.keys)
+    return _of_call(step.arrays.slots[binding.layout.group], binding.plan.keys)
 
 
 def _of_call(tensor: torch.Tensor, tokens: slice) -> torch.Tensor:

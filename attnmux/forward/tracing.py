@@ -18,7 +18,7 @@ from attnmux.forward.arguments import Arguments, check_output, output_dtype
 from attnmux.forward.layer import LayerSpec
 from attnmux.forward.path import ForwardPath, Result
 from attnmux.handles import Handles
-from attnmux.metadata.handles import metadata_of
+from attnmux.metadata.handles import METADATA_HANDLES
 from attnmux.metadata.metadata import AttentionMetadata
 
 _NO_BACKWARD = "attnmux is for inference: its attention has no backward pass"
@@ -135,7 +135,7 @@ def attention(
         check_output(arguments.output, (q.shape[0], num_heads, v_head_dim), dtype, q.device)
         arguments.output = None
     arguments.return_lse = return_lse
-    result = paths.find(layer).attend(metadata_of(metadata), arguments)
+    result = paths.find(layer).attend(METADATA_HANDLES.find(metadata), arguments)
     if isinstance(result, tuple):
         return result
     return result, q.new_empty(0, dtype=torch.float32)

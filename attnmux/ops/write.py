@@ -1,7 +1,8 @@
 """From raw projections to attention's inputs: bias, rotation, quantisation and the cache write, in one pass."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
@@ -15,7 +16,8 @@ _RANGES = {torch.float8_e4m3fn: (-448.0, 448.0), torch.int8: (-128.0, 127.0)}
 Append: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
-class Part(NamedTuple):
+@dataclass(slots=True)
+class Part:
     """The queries, the keys or the values of a call, and where they go once they are ready.
 
     Attributes:

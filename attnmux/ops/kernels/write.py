@@ -93,13 +93,10 @@ def write(
         table = rotation.table
         style = _rotation_style(table.shape[1], rotation.neox, rotation.at_end)
 
-    tensors = Pointers(
-        *(q.source, q.bias, q.divisors, q.out),
-        *(k.source, k.bias, k.divisors, k.out, k.pool),
-        *(v.source, v.bias, v.divisors, v.out, v.pool),
-        table,
-        slots,
-    )
+    # These are the `Pointers`, in a plain tuple because that is quicker to build.
+    tensors: tuple[torch.Tensor | None, ...] = (q.source, q.bias, q.divisors, q.out)
+    tensors += (k.source, k.bias, k.divisors, k.out, k.pool)
+    tensors += (v.source, v.bias, v.divisors, v.out, v.pool, table, slots)
     return _launch(device, grid, tensors, strides, (k.scale, v.scale), (*tiles, page_size, style))
 
 
