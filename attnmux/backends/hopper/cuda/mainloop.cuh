@@ -19,30 +19,26 @@ using QueryMatrix = Matrix<KEY_SIZE * 2>;
 using KeyMatrix = Matrix<KEY_SIZE * 2>;
 using ValueMatrix = Matrix<VALUE_SIZE * 2>;
 
-// These two take the keys of a block from `first_key` on, two for each of a thread's scores.
-template <int COUNT>
-DEVICE void start_scores(float (&scores)[COUNT], const QueryMatrix &queries, KeyMatrix keys, int first_key = 0) {
+DEVICE void start_scores(float (&scores)[MY_SCORES], const QueryMatrix &queries, KeyMatrix keys) {
   begin_products();
-  multiply_transposed<2 * COUNT, false>(scores, queries.from(0, 0), keys.from(first_key, 0));
+  multiply_transposed<BLOCK_KEYS, false>(scores, queries.from(0, 0), keys.from(0, 0));
 #pragma unroll
   for (int column = 16; column < KEY_SIZE; column += 16) {
-    multiply_transposed<2 * COUNT, true>(scores, queries.from(0, column), keys.from(first_key, column));
+    multiply_transposed<BLOCK_KEYS, true>(scores, queries.from(0, column), keys.from(0, column));
   }
   commit_products();
 }
 
-template <int WORDS>
-DEVICE void start_weighted_sum(float (&output)[MY_OUTPUTS], u32 (&weights)[WORDS], ValueMatrix values,
-                               int first_key = 0) {
+DEVICE void start_weighted_sum(float (&output)[MY_OUTPUTS], u32 (&weights)[MY_SCORES / 2], ValueMatrix values) {
   constexpr int COLUMNS = VALUE_SIZE < 128 ? VALUE_SIZE : 128;
   pin(output);
   pin(weights);
   begin_products();
 #pragma unroll
-  for (int key = 0; key < 4 * WORDS; key += 16) {
+  for (int key = 0; key < BLOCK_KEYS; key += 16) {
 #pragma unroll
     for (int column = 0; column < VALUE_SIZE; column += COLUMNS) {
-      multiply_add<COLUMNS>(output + column / 2, weights + key / 4, values.from(first_key + key, column));
+      multiply_add<COLUMNS>(output + column / 2, weights + key / 4, values.from(key, column));
     }
   }
   commit_products();
@@ -69,7 +65,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   // Every query of the tile sees these keys, so a block within them needs no mask.
   const int clear_begin = uniform(max(item.key_begin, item.lowest_visible + item.num_queries - 1));
   const int clear_end = uniform(min(item.key_end, item.highest_visible + 1));
-  int start = uniform(first_block_start(item));
+  const int start = uniform(first_block_start(item));
 
   const int pairs_left_for_warp = uniform(item.num_queries * args.slice_heads - my_pair);  // It is lane 0's value.
   Softmax softmax = {{args.scale, args.scale}, pairs_left_for_warp > 8};
@@ -84,6 +80,8 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   // Only converted queries need this barrier. But with it the assembler keeps the loop's counters in uniform registers.
   if constexpr (FP8_CACHE) sync_at(OWN_BARRIER + warpgroup, 128);
 
+  float scores[MY_SCORES] = {};
+  u32 weights[MY_SCORES / 2] = {};
   float output[MY_OUTPUTS] = {};
   const QueryMatrix query_matrix(queries);
   const u32 last_reader_of_queries = QUERIES_IN_REGISTERS ? first_block : last_block;
@@ -95,106 +93,60 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
     if (needs_fence(block)) fence_for_tensor_cores();
   };
 
+  // Most blocks of a long item are plain: they need no mask, and neither they nor the next keys need a fence.
+  const u32 first_plain = first_block + max((clear_begin - start + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
+  const int plain_end = min((clear_end - start) / BLOCK_KEYS, int(last_block - first_block) - 1);
+  u32 num_plain = max(plain_end - int(first_plain - first_block), 0);
+  if (CUSTOM_MASK || !softmax.has_second_rows || !(regular || FP8_CACHE)) num_plain = 0;
+
   key_pipe.wait_to_read(first_block);
   fence_for_tensor_cores();
-#if HALVES
-  constexpr int HALF = BLOCK_KEYS / 2;
-  float scores[2][MY_SCORES / 2] = {};
-  u32 weights[2][MY_SCORES / 4] = {};
-  auto weigh = [&](int half) {
-    if (pairs_left_for_warp > 0) {
-      if constexpr (SOFT_CAP) softmax.apply_cap(scores[half], args.soft_cap);
-      if (CUSTOM_MASK || start < clear_begin || start + HALF > clear_end) {
-        apply_masks(scores[half], args, item, my_pair, start);
-      }
-      softmax.weigh(scores[half], args.soft_cap, weights[half]);
-    }
-    pin(weights[half]);
-    start += HALF;
-  };
-  auto finish = [&](int half) {
-    wait_for_products<0>();
-    pin(output);
-    pin(scores[half]);
-    pin(weights[half]);
-    softmax.rescale(output);
-  };
-  const KeyMatrix first_keys(shared.block<KEYS>(first_block));
-  start_scores(scores[0], query_matrix, first_keys, 0);
-  start_scores(scores[1], query_matrix, first_keys, HALF);
-  wait_for_products<1>();
-  pin(scores[0]);
-  shared.query_pipe.finish_reading(n, readers);
-  weigh(0);
-  wait_for_products<0>();
-  pin(scores[1]);
-#pragma unroll 1
-  for (u32 block = first_block; block != last_block; block++) {
-    key_pipe.finish_reading(block, readers);
-    const ValueMatrix values(shared.block<VALUES>(block));
-    const KeyMatrix next_keys(shared.block<KEYS>(block + 1));
-    wait_for_block(value_pipe, block);
-    wait_for_block(key_pipe, block + 1);
-    start_weighted_sum(output, weights[0], values, 0);
-    start_scores(scores[0], query_matrix, next_keys, 0);
-    weigh(1);
-    finish(0);
-    start_weighted_sum(output, weights[1], values, HALF);
-    start_scores(scores[1], query_matrix, next_keys, HALF);
-    weigh(0);
-    finish(1);
-    value_pipe.finish_reading(block, readers);
-  }
-  key_pipe.finish_reading(last_block, readers);
-  const ValueMatrix values(shared.block<VALUES>(last_block));
-  wait_for_block(value_pipe, last_block);
-  start_weighted_sum(output, weights[0], values, 0);
-  weigh(1);
-  finish(0);
-  start_weighted_sum(output, weights[1], values, HALF);
-#else
-  float scores[MY_SCORES] = {};
-  u32 weights[MY_SCORES / 2] = {};
   start_scores(scores, query_matrix, KeyMatrix(shared.block<KEYS>(first_block)));
-  // What the next turn needs is worked out while the products run.
+  // What the next pass needs is worked out while the products run.
   ValueMatrix values(shared.block<VALUES>(first_block));
-  bool values_ready = false;
+  KeyMatrix next_keys(shared.block<KEYS>(first_block + 1));
+  bool is_plain = false;
+  bool has_next_keys = false;
   wait_for_products<0>();
   pin(scores);
+  key_pipe.finish_reading(first_block, readers);
   // Each pass must wait for all its products. The assembler reuses the registers of one that runs into the next pass.
 #pragma unroll 1
-  for (u32 block = first_block;; block++, start += BLOCK_KEYS) {
-    key_pipe.finish_reading(block, readers);
-    if (block == last_reader_of_queries) shared.query_pipe.finish_reading(n, readers);
-    if (pairs_left_for_warp > 0) {
-      if constexpr (SOFT_CAP) softmax.apply_cap(scores, args.soft_cap);
-      if (CUSTOM_MASK || start < clear_begin || start + BLOCK_KEYS > clear_end) {
-        apply_masks(scores, args, item, my_pair, start);
+  for (u32 block = first_block;; block++) {
+    if (SOFT_CAP && pairs_left_for_warp > 0) softmax.apply_cap(scores, args.soft_cap);
+    if (__builtin_expect(!(is_plain && softmax.weigh_plain(scores, args.soft_cap, weights)), false)) {
+      if (block == last_reader_of_queries) shared.query_pipe.finish_reading(n, readers);
+      if (pairs_left_for_warp > 0) {
+        const int first_key = start + (block - first_block) * BLOCK_KEYS;
+        if (CUSTOM_MASK || first_key < clear_begin || first_key + BLOCK_KEYS > clear_end) {
+          apply_masks(scores, args, item, my_pair, first_key);
+        }
+        softmax.weigh(scores, args.soft_cap, weights, output, block == first_block);
       }
-      softmax.weigh(scores, args.soft_cap, weights);
-      softmax.rescale(output);
+      wait_for_block(value_pipe, block);
+      if (block == last_block) break;
     }
 
-    if (!values_ready) wait_for_block(value_pipe, block);
     wait_for_turn(warpgroup, wide);
-    if (block == last_block) break;
     start_weighted_sum(output, weights, values);
     if constexpr (FP8_CACHE) pass_turn(warpgroup, wide);  // early, since the next keys may still be converting
-    const KeyMatrix next_keys(shared.block<KEYS>(block + 1));
-    wait_for_block(key_pipe, block + 1);
+    if (!has_next_keys) wait_for_block(key_pipe, block + 1);
     start_scores(scores, query_matrix, next_keys);
     if constexpr (!FP8_CACHE) pass_turn(warpgroup, wide);
     wait_for_products<1>();
     value_pipe.finish_reading(block, readers);
     values = ValueMatrix(shared.block<VALUES>(block + 1));
-    values_ready = !needs_fence(block + 1) && value_pipe.is_ready(block + 1);
+    next_keys = KeyMatrix(shared.block<KEYS>(block + 2));
+    is_plain = __all_sync(WHOLE_WARP, (block + 1 - first_plain < num_plain) & value_pipe.is_ready(block + 1));
+    has_next_keys = __all_sync(WHOLE_WARP, is_plain & key_pipe.is_ready(block + 2));
     wait_for_products<0>();
     pin(output);
     pin(scores);
+    key_pipe.finish_reading(block + 1, readers);
   }
 
+  wait_for_turn(warpgroup, wide);
   start_weighted_sum(output, weights, values);
-#endif
   pass_turn(warpgroup, wide);
   if (!wide) arrive_at(HANDOVER_BARRIER + warpgroup, 256);
   const MyRows rows(args, shared.work, item, my_pair);

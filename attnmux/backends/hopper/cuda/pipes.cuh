@@ -29,9 +29,7 @@ struct Pipe {
   DEVICE bool is_ready(u32 n) { return filled[n % STAGES].test(n / STAGES % 2); }
 
   // A warp may speak for several, when the others skip this message.
-  DEVICE void finish_reading(u32 n, u32 warps = 1) {
-    if (lane_index() == 0) emptied[n % STAGES].arrive(warps);
-  }
+  DEVICE void finish_reading(u32 n, u32 warps = 1) { emptied[n % STAGES].arrive_once(warps); }
 };
 
 constexpr int ITEM_STAGES = 4;

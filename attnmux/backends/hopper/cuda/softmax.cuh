@@ -22,8 +22,7 @@ DEVICE u32 columns_before(int limit) {
 }
 
 // Hides the keys that a thread's two rows don't see. `my_pair` is the first of those rows.
-template <int COUNT>
-DEVICE void apply_masks(float (&scores)[COUNT], const Arguments &args, const Item &item, int my_pair, int start) {
+DEVICE void apply_masks(float (&scores)[MY_SCORES], const Arguments &args, const Item &item, int my_pair, int start) {
   const int my_first_key = start + lane_index() % 4 * 2;
 #pragma unroll
   for (int row = 0; row < 2; row++) {
@@ -35,12 +34,12 @@ DEVICE void apply_masks(float (&scores)[COUNT], const Arguments &args, const Ite
       const u8 *mask = args.mask + (i64(item.mask_start) + i64(query) * item.mask_width + my_first_key);
       const u32 in_range = visible;
 #pragma unroll 4
-      for (int bit = 0; bit < COUNT / 2; bit++) {
+      for (int bit = 0; bit < MY_SCORES / 2; bit++) {
         if ((in_range >> bit & 1) && mask[bit / 2 * 8 + bit % 2] == 0) visible ^= 1 << bit;
       }
     }
 #pragma unroll
-    for (int bit = 0; bit < COUNT / 2; bit++) {
+    for (int bit = 0; bit < MY_SCORES / 2; bit++) {
       if ((visible & 1 << bit) == 0) scores[bit / 2 * 4 + 2 * row + bit % 2] = MINUS_INFINITY;
     }
   }
@@ -59,47 +58,48 @@ struct Softmax {
   float base[2] = {MINUS_INFINITY, MINUS_INFINITY};  // until the row has seen a key
   float total[2] = {0, 0};                           // of this thread's columns
   bool lacks_a_base = true;                          // whether any row of the warp does
-  bool overflowed = false;                           // whether the latest scores moved a base of the warp
-  float fade[2];                                     // what that move makes of the earlier weights
 
-  template <int COUNT>
-  DEVICE void apply_cap(float (&scores)[COUNT], float cap) const {
+  DEVICE void apply_cap(float (&scores)[MY_SCORES], float cap) const {
     const float inverse = __fdividef(1, cap);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) scores[i] = capping_tanh(scores[i] * (scale[row_of_element(i)] * inverse));
+    for (int i = 0; i < MY_SCORES; i++) scores[i] = capping_tanh(scores[i] * (scale[row_of_element(i)] * inverse));
   }
 
-  // Turns scores into weights. The output must go through `rescale` before they are added to it.
-  template <int COUNT>
-  DEVICE void weigh(const float (&scores)[COUNT], float cap, u32 (&weights)[COUNT / 2]) {
+  // Turns a block's scores into its weights, and rescales `output` if a base moves.
+  DEVICE void weigh(const float (&scores)[MY_SCORES], float cap, u32 (&weights)[MY_SCORES / 2],
+                    float (&output)[MY_OUTPUTS], bool first_block) {
     const float to_logit[2] = {(SOFT_CAP ? cap : scale[0]) * LOG2_E, (SOFT_CAP ? cap : scale[1]) * LOG2_E};
     float sum[2] = {0, 0};
 #pragma unroll 1
-    for (overflowed = false;; overflowed = true) {
-      if (lacks_a_base || overflowed) move_bases(scores, to_logit, sum);
+    for (bool again = false;; again = true) {
+      if (lacks_a_base || again) move_bases(scores, to_logit, sum, output, first_block);
       if (has_second_rows) {
         exponentiate<2>(scores, to_logit, weights, sum);
       } else {
         exponentiate<1>(scores, to_logit, weights, sum);
       }
-      if (overflowed || !__any_sync(WHOLE_WARP, fmaxf(sum[0], sum[1]) > LARGEST_SUM)) break;
+      if (again || !__any_sync(WHOLE_WARP, fmaxf(sum[0], sum[1]) > LARGEST_SUM)) break;
     }
     total[0] += sum[0];
     total[1] += sum[1];
   }
 
-  // Brings what the earlier keys gave to the present bases.
-  DEVICE void rescale(float (&output)[MY_OUTPUTS]) const {
-    if (!overflowed) return;
-#pragma unroll
-    for (int i = 0; i < MY_OUTPUTS; i++) output[i] *= fade[row_of_element(i)];
+  // The same without a branch, for a block that needs no mask. It fails, and changes no total, if a base must move.
+  DEVICE bool weigh_plain(const float (&scores)[MY_SCORES], float cap, u32 (&weights)[MY_SCORES / 2]) {
+    const float to_logit[2] = {(SOFT_CAP ? cap : scale[0]) * LOG2_E, (SOFT_CAP ? cap : scale[1]) * LOG2_E};
+    float sum[2];
+    exponentiate<2>(scores, to_logit, weights, sum);
+    const bool failed = __any_sync(WHOLE_WARP, lacks_a_base || fmaxf(sum[0], sum[1]) > LARGEST_SUM);
+    total[0] += failed ? 0 : sum[0];
+    total[1] += failed ? 0 : sum[1];
+    return !failed;
   }
 
-  template <int ROWS, int COUNT>
-  DEVICE void exponentiate(const float (&scores)[COUNT], const float (&to_logit)[2], u32 (&weights)[COUNT / 2],
+  template <int ROWS>
+  DEVICE void exponentiate(const float (&scores)[MY_SCORES], const float (&to_logit)[2], u32 (&weights)[MY_SCORES / 2],
                            float (&sum)[2]) const {
 #pragma unroll
-    for (int i = 0; i < COUNT; i += 2) {
+    for (int i = 0; i < MY_SCORES; i += 2) {
       const int row = row_of_element(i);
       if (row >= ROWS) continue;
       const float shift = base[row] == MINUS_INFINITY ? 0 : -base[row];
@@ -111,14 +111,15 @@ struct Softmax {
   }
 
   // Each row decides by its own numbers alone, so that its bits don't depend on the rest of the tile.
-  template <int COUNT>
-  DEVICE void move_bases(const float (&scores)[COUNT], const float (&to_logit)[2], const float (&sum)[2]) {
+  DEVICE void move_bases(const float (&scores)[MY_SCORES], const float (&to_logit)[2], const float (&sum)[2],
+                         float (&output)[MY_OUTPUTS], bool first_block) {
+    float fade[2];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       float even = scores[2 * row];
       float odd = scores[2 * row + 1];
 #pragma unroll
-      for (int i = 4 + 2 * row; i < COUNT; i += 4) {
+      for (int i = 4 + 2 * row; i < MY_SCORES; i += 4) {
         even = fmaxf(even, scores[i]);
         odd = fmaxf(odd, scores[i + 1]);
       }
@@ -129,5 +130,8 @@ struct Softmax {
       total[row] *= fade[row];
     }
     lacks_a_base = __any_sync(WHOLE_WARP, fminf(base[0], base[1]) == MINUS_INFINITY);
+    if (first_block) return;
+#pragma unroll
+    for (int i = 0; i < MY_OUTPUTS; i++) output[i] *= fade[row_of_element(i)];
   }
 };

@@ -31,8 +31,6 @@ constexpr int CONVERTER_REGISTERS = 32;
 // Queries that stay in registers spare shared memory a fifth of its traffic. Other variants have no room for them.
 #define QUERIES_IN_REGISTERS (KEY_SIZE <= 128 && !FP8_CACHE)
 
-#define HALVES false
-
 // Keys and values take the same way through the kernel, so arrays of two hold what belongs to each.
 enum Operand { KEYS, VALUES };
 

@@ -118,15 +118,10 @@ DEVICE void multiply_transposed(float *d, u64 a, u64 b) {
 // The same with a in registers.
 template <int ROWS_OF_B, bool ADDS>
 DEVICE void multiply_transposed(float *d, const u32 *a, u64 b) {
-  if constexpr (ROWS_OF_B == 128) {
+  static_assert(ROWS_OF_B == 128 || !QUERIES_IN_REGISTERS);
   asm volatile(WGMMA("m64n128k16") "{" OPERANDS_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, 0;"
                : RESULT_32(d, 0), RESULT_32(d, 32)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADDS)));
-  } else {
-  asm volatile(WGMMA("m64n64k16") "{" OPERANDS_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"
-               : RESULT_32(d, 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADDS)));
-  }
 }
 
 // d += a * b, with 16 columns of a in registers and 16 rows of b in shared memory.
