@@ -54,6 +54,7 @@ class Plan(Planned):
         self.applies_sinks = False
         self.applies_out_scale = False
         self._planned_rows: Rows | None = None
+        self._takes_any_groups = False
 
     def update(self, step: Step) -> None:
         params = self.params
@@ -68,7 +69,10 @@ class Plan(Planned):
             self._find_rows(step)
             self._check_rows(step.rows)
             self.reused_prefixes = self._find_reused_prefixes(step)
-            self._plan_groups(visible_groups(step.rows, self.first_row, self.last_row, params), step)
+            groups = visible_groups(
+                step.rows, self.first_row, self.last_row, params, takes_any_groups=self._takes_any_groups
+            )
+            self._plan_groups(groups, step)
         if self.visibility.keeps_route:
             self._planned_rows = step.rows
 
@@ -131,6 +135,7 @@ class BatchPlan(Plan):
         self.run = kernel.run
         self.applies_sinks = kernel.applies_epilogue
         self.applies_out_scale = kernel.applies_epilogue
+        self._takes_any_groups = kernel.takes_any_groups
         self._kernel = kernel
         self._groups: list[Group] = []
         self._growing: list[Bools] | None = None

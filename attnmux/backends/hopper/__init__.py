@@ -25,7 +25,19 @@ class HopperAttention(AttentionBackend):
     """
 
     name = "HOPPER"
-    features = frozenset(["window", "custom mask", "soft cap", "FP8 cache", "MLA", "CUDA graphs", "batch invariance"])
+    features = frozenset(
+        [
+            "window",
+            "custom mask",
+            "soft cap",
+            "FP8 cache",
+            "MLA",
+            "separate value size",
+            "CUDA graphs",
+            "graphs of any batch",
+            "batch invariance",
+        ]
+    )
 
     @classmethod
     def missing(cls) -> list[str]:
@@ -51,6 +63,8 @@ class HopperAttention(AttentionBackend):
             reasons.append("it has no kernel for MLA's generation phase")
         elif sizes not in HEAD_SIZES:
             reasons.append(f"it takes heads of 64, 128 or 256, or keys of 192 with values of 128; got {sizes}")
+        elif params.quantized and params.head_dim != params.v_head_dim:
+            reasons.append("it has no kernel for an 8-bit cache whose values are narrower than its keys")
         return reasons
 
     @classmethod

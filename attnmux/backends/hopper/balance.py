@@ -6,13 +6,15 @@ takes the next one whenever it is free. Costs are counted in the time that a wid
 """
 
 import heapq
+import itertools
 import math
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnmux.arrays import Bools, Ints, ceil_div, indptr, ranges
+from attnmux.arrays import Bools, Ints, ceil_div, ranges
 from attnmux.backends.hopper.variant import WARPGROUP_PAIRS
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -34,14 +36,16 @@ _LATE_ROUNDS = 4  # The streams that come last give each team up to so many chai
 _SNAP_SHARE = 1 / 16
 _SNAP_COST = 1.2
 
+_BLOCK_COSTS = np.array([NARROW_BLOCK_COST, 1])  # by whether the tile is wide
+
 
 class Pieces(NamedTuple):
-    """Pieces in the queue's order. A piece with the same `chain` as the one before it follows that one."""
+    """Pieces in the queue's order. One that `follows` is in the same chain as the one before it."""
 
     tile: Ints
     first_block: Ints
     num_blocks: Ints
-    chain: Ints
+    follows: Bools
 
 
 class Work(NamedTuple):
@@ -51,11 +55,13 @@ class Work(NamedTuple):
         blocks: Its blocks of keys.
         pairs: Its (query, head) pairs.
         key_set: Tiles with the same number read the same keys, and share them in the L2 cache if they run together.
+        readers: How many tiles have its `key_set`.
     """
 
     blocks: Ints
     pairs: Ints
     key_set: Ints
+    readers: Ints
 
 
 def balance(work: Work, teams: int, memory_cost: float) -> Pieces:
@@ -69,42 +75,45 @@ def balance(work: Work, teams: int, memory_cost: float) -> Pieces:
         teams: How many teams the card has.
         memory_cost: What it costs to read a block from memory while every team does so.
     """
-    costs = (work.blocks + ITEM_COST) * np.where(work.pairs > WARPGROUP_PAIRS, 1, NARROW_BLOCK_COST)
-    readers = np.bincount(work.key_set)[work.key_set]
-    streaming = (readers == 1).nonzero()[0]
-    multiplying = (readers > 1).nonzero()[0]
+    costs = (work.blocks + ITEM_COST) * _BLOCK_COSTS.take(work.pairs > WARPGROUP_PAIRS)
+    streaming = (work.readers == 1).nonzero()[0]
+    if len(streaming) == len(costs):
+        line = _Line(streaming, work, costs)
+        return line.cut(line.even_marks(0, line.cost, teams))[0]
+    multiplying = (work.readers > 1).nonzero()[0]
+    compute_cost = float(np.add.reduce(costs[multiplying]))
     if not len(streaming):
-        return _pack(multiplying, work, teams, costs.sum() / teams)
-    line = _Line(streaming, work, costs)
-    if not len(multiplying):
-        return line.cut(line.even_marks(0, line.cost, teams))
+        return _in_turn(_pack(multiplying, work, teams, compute_cost / teams))
 
-    compute_cost = costs[multiplying].sum()
-    memory_time = memory_cost * work.blocks / readers
-    spare_bandwidth = max(compute_cost * _MEMORY_MARGIN - memory_time[multiplying].sum(), 0)
-    beside_cost = _streams_that_fit(line, memory_time[streaming].sum(), spare_bandwidth, teams)
+    line = _Line(streaming, work, costs)
+    blocks_from_memory = float(np.add.reduce(work.blocks / work.readers)) - line.blocks
+    spare_bandwidth = max(compute_cost * _MEMORY_MARGIN - memory_cost * blocks_from_memory, 0)
+    beside_cost = _streams_that_fit(line, memory_cost * line.blocks, spare_bandwidth, teams)
+
     share = (compute_cost + beside_cost) / teams
     stream_teams = min(round(beside_cost / share), teams - 1)
     packed = _pack(multiplying, work, teams - stream_teams, share)
-
-    stream_teams = max(stream_teams, teams - int(packed.chain[-1]) - 1)  # Streams can fill any teams that are left.
+    packed_chains = sum(len(queue.follows) - int(np.count_nonzero(queue.follows)) for queue in packed)
+    stream_teams = max(stream_teams, teams - packed_chains)  # Streams can fill any teams that are left.
     if beside_cost < line.cost or not stream_teams:
         beside_cost = min(share * stream_teams, line.cost)
     early_marks = line.even_marks(0, beside_cost, stream_teams)
     # The teams come free at different times, which shorter chains even out better.
     late_rounds = max(min(int((line.cost - beside_cost) / teams / line.worthwhile_chain), _LATE_ROUNDS), 1)
     late_marks = line.even_marks(beside_cost, line.cost, teams * late_rounds)
-    streams = line.cut(np.concatenate([early_marks, late_marks]))
-    is_early = streams.chain < len(early_marks)
-    return _in_turn(_select(streams, is_early), packed, _select(streams, ~is_early))
+    streams, chain_starts = line.cut(np.concatenate([early_marks, late_marks]))
+    if not len(late_marks):
+        return _in_turn([streams, *packed])
+    first_late = chain_starts[len(early_marks)]
+    return _in_turn([_select(streams, slice(first_late)), *packed, _select(streams, slice(first_late, None))])
 
 
 def split_by_own_length(work: Work, teams: int) -> Pieces:
     """Cuts each segment as if it had the card to itself, so that its arithmetic doesn't depend on the batch."""
     segment_blocks = np.bincount(work.key_set, work.blocks).astype(np.int64)[work.key_set]
     most_blocks = np.maximum(ceil_div(segment_blocks, teams), _FEWEST_INVARIANT_BLOCKS)
-    pieces = _split_equally(np.arange(len(work.blocks)), work.blocks, most_blocks)
-    return _queue_singly(pieces, work, teams)
+    pieces = _split_equally(work.blocks, most_blocks)
+    return _select(pieces, _queue_order(pieces.num_blocks, work.key_set[pieces.tile], teams))
 
 
 def _streams_that_fit(line: "_Line", memory_time: float, spare_bandwidth: float, teams: int) -> float:
@@ -125,12 +134,14 @@ class _Line:
         self._tiles = tiles
         self._blocks = work.blocks[tiles]
         self._costs = costs[tiles]
-        self._cost_before = np.concatenate([[0], self._costs.cumsum()])
-        self.cost = float(self._cost_before[-1])
+        self._cost_to_end = self._costs.cumsum()  # from the line's start to each tile's end
+        self._blocks_to_end = self._blocks.cumsum()
+        self.cost = float(self._cost_to_end[-1])
+        self.blocks = int(self._blocks_to_end[-1])
         # One warp merges all the parts of up to 16 pairs. Shorter chains would add more to that than they save.
         longest = tiles[self._blocks.argmax()]
         merged_pairs = min(max(int(work.pairs[longest]), 4), 16)
-        self._least_share = max(math.sqrt(work.blocks[longest] * merged_pairs * _MERGE_COST), 1)
+        self._least_share = max(math.sqrt(int(work.blocks[longest]) * merged_pairs * _MERGE_COST), 1)
         self.worthwhile_chain = merged_pairs  # A shorter one is not worth the merge that it adds.
 
     def even_marks(self, begin: float, end: float, teams: int) -> Floats:
@@ -138,102 +149,114 @@ class _Line:
         if end <= begin:
             return np.zeros(0)
         count = min(teams, math.ceil((end - begin) / self._least_share))
-        return begin + np.arange(count) * ((end - begin) / count)
+        step = (end - begin) / count
+        return np.arange(begin, end - step / 2, step, np.float64)
 
-    def cut(self, marks: Floats) -> Pieces:
-        """Makes chain `i` of what lies from mark `i` to the next. A chain may come out empty."""
-        blocks_before = indptr(self._blocks)
-        tile = np.searchsorted(self._cost_before[:-1], marks, "right") - 1
-        fraction = (marks - self._cost_before[tile]) / self._costs[tile]
+    def cut(self, marks: Floats) -> tuple[Pieces, Ints]:
+        """Makes a chain of what lies from each mark to the next. Also returns the first piece after each mark."""
+        cuts = self._blocks_before(marks)
+        bounds = np.concatenate([cuts, self._blocks_to_end])
+        bounds.sort()
+        lengths = bounds[1:] - bounds[:-1]
+        real = lengths.nonzero()[0]
+        begins = bounds[real]
+        tile = self._blocks_to_end.searchsorted(begins, "right")
+        chain_starts = begins.searchsorted(cuts)
+        follows = np.bincount(chain_starts, minlength=len(begins) + 1)[:-1] == 0
+        first_block = begins - (self._blocks_to_end - self._blocks)[tile]
+        return Pieces(self._tiles[tile], first_block, lengths[real], follows), chain_starts
+
+    def _blocks_before(self, marks: Floats) -> Ints:
+        tile = self._cost_to_end[:-1].searchsorted(marks, "right")
+        costs = self._costs[tile]
+        share_after = (self._cost_to_end[tile] - marks) / costs
         # A cut near the end of a tile moves there. That saves a merge, and costs little while the memory is kept busy.
-        to_an_end = np.minimum(fraction, 1 - fraction) * self._costs[tile]
-        share = self.cost / len(marks)
-        reach = max(share * _SNAP_SHARE, min(_SNAP_COST, share / 3))
-        fraction = np.where(to_an_end < reach, fraction.round(), fraction)
-        cuts = blocks_before[tile] + (fraction * self._blocks[tile]).round().astype(np.int64)
-
-        bounds = np.union1d(blocks_before, cuts)
-        begins = bounds[:-1]
-        tile = np.searchsorted(blocks_before, begins, "right") - 1
-        return Pieces(
-            tile=self._tiles[tile],
-            first_block=begins - blocks_before[tile],
-            num_blocks=bounds[1:] - begins,
-            chain=np.searchsorted(cuts, begins, "right") - 1,
-        )
+        chain_cost = self.cost / len(marks)
+        reach = max(chain_cost * _SNAP_SHARE, min(_SNAP_COST, chain_cost / 3))
+        nearest_end = np.rint(share_after)
+        np.copyto(share_after, nearest_end, where=abs(share_after - nearest_end) * costs < reach)
+        blocks: Ints = self._blocks_to_end[tile] - np.rint(share_after * self._blocks[tile]).astype(np.int64)
+        return blocks
 
 
-def _pack(tiles: Ints, work: Work, teams: int, share: float) -> Pieces:
+def _pack(tiles: Ints, work: Work, teams: int, share: float) -> list[Pieces]:
     """Chains the large tiles team by team, and queues the small ones behind them to fill the gaps."""
     blocks = work.blocks[tiles]
     is_large = blocks > max(share * _SMALL_SHARE, _FEWEST_BLOCKS)
-    small = _queue_singly(_whole(tiles[~is_large], blocks[~is_large]), work, teams)
-    if not is_large.any():
-        return small
-    blocks = blocks[is_large]
-    # A team may go over its share by as much as a split would cost.
-    limit = max(share, (blocks + ITEM_COST).sum() / teams) + SPLIT_COST
-    large = _split_equally(tiles[is_large], blocks, int(limit - ITEM_COST + 0.5))
-    limit = max(share, (large.num_blocks + ITEM_COST).sum() / teams) + SPLIT_COST
-    return _in_turn(_fill_teams(large, teams, limit), small)
+    num_large = np.count_nonzero(is_large)
+    queues = []
+    if num_large:
+        queues.append(_fill_teams(tiles[is_large].tolist(), blocks[is_large].tolist(), teams, share))
+    if num_large < len(tiles):
+        small = tiles[~is_large]
+        small = small[_queue_order(work.blocks[small], work.key_set[small], teams)]
+        queues.append(Pieces(small, np.zeros(len(small), np.int64), work.blocks[small], np.zeros(len(small), bool)))
+    return queues
 
 
-def _fill_teams(pieces: Pieces, teams: int, limit: float) -> Pieces:
-    """Gives each piece, the longest first, to the team with the least work. What passes `limit` goes to the next.
+def _fill_teams(tiles: list[int], blocks: list[int], teams: int, share: float) -> Pieces:
+    """Gives each piece, the longest first, to the team with the least work. What passes its limit goes to the next.
 
-    A piece here is at least an eighth of a team's share, so the loop is short whatever the batch.
+    A tile here is at least an eighth of a team's share, so the loops are short whatever the batch.
     """
-    order = np.argsort(-pieces.num_blocks, kind="stable")
+    # A team may go over its share by as much as a split would cost.
+    limit = max(share, (sum(blocks) + len(tiles) * ITEM_COST) / teams) + SPLIT_COST
+    most_blocks = int(limit - ITEM_COST + 0.5)
+    pieces = []
+    for tile, length in zip(tiles, blocks, strict=True):
+        if length <= most_blocks:
+            pieces.append((length, tile, 0))
+            continue
+        count = ceil_div(length, most_blocks)
+        for begin, end in itertools.pairwise(number * length // count for number in range(count + 1)):
+            pieces.append((end - begin, tile, begin))
+    pieces.sort(key=itemgetter(0), reverse=True)
+
+    limit = max(share, (sum(blocks) + len(pieces) * ITEM_COST) / teams) + SPLIT_COST
     loads = [(0.0, team) for team in range(teams)]
-    placed = []
-    columns = (pieces.tile[order].tolist(), pieces.first_block[order].tolist(), pieces.num_blocks[order].tolist())
-    for tile, first_block, blocks_left in zip(*columns, strict=True):
+    chains: list[list[int]] = [[] for _ in range(teams)]  # Each has the fields of its pieces, one after another.
+    for blocks_left, tile, first_block in pieces:
         while blocks_left:
             load, team = loads[0]
-            taken = max(int(limit - load - ITEM_COST), _FEWEST_BLOCKS)
-            if blocks_left - taken < _FEWEST_BLOCKS:
-                taken = blocks_left
-            placed.append((tile, first_block, taken, team))
+            taken = blocks_left
+            if load + ITEM_COST + taken > limit:
+                taken = max(int(limit - load - ITEM_COST), _FEWEST_BLOCKS)
+                if blocks_left - taken < _FEWEST_BLOCKS:
+                    taken = blocks_left
+            chains[team] += (tile, first_block, taken, load > 0)
             heapq.heapreplace(loads, (load + taken + ITEM_COST, team))
             first_block += taken
             blocks_left -= taken
-    filled = Pieces(*np.array(placed).T)
-    return _select(filled, np.argsort(filled.chain, kind="stable"))
+    fields = np.fromiter(itertools.chain.from_iterable(chains), np.int64)
+    return Pieces(tile=fields[0::4], first_block=fields[1::4], num_blocks=fields[2::4], follows=fields[3::4] > 0)
 
 
-def _queue_singly(pieces: Pieces, work: Work, teams: int) -> Pieces:
-    """Makes each piece a chain. Those of the same keys stand together, and the queue ends in the shortest."""
-    keys = work.key_set[pieces.tile]
-    longest = np.zeros(int(keys.max(initial=0)) + 1, np.int64)
-    np.maximum.at(longest, keys, pieces.num_blocks)
-    order = np.lexsort((-pieces.num_blocks, keys, -longest[keys]))
+def _queue_order(blocks: Ints, key_set: Ints, teams: int) -> Ints:
+    """Orders pieces that are each a chain. Those of the same keys stand together, and the shortest come last."""
+    shortness = -blocks
+    if len(blocks) <= _SORTED_ROUNDS * teams:
+        return shortness.argsort(kind="stable")
+    longest = np.zeros(int(key_set.max()) + 1, np.int64)
+    np.maximum.at(longest, key_set, blocks)
+    order: Ints = np.lexsort((shortness, key_set, -longest[key_set]))
     last_rounds = order[-_SORTED_ROUNDS * teams :]
-    last_rounds[:] = last_rounds[np.argsort(-pieces.num_blocks[last_rounds], kind="stable")]
-    return _select(pieces, order)._replace(chain=np.arange(len(order)))
+    last_rounds[:] = last_rounds[shortness[last_rounds].argsort(kind="stable")]
+    return order
 
 
-def _whole(tiles: Ints, blocks: Ints) -> Pieces:
-    return Pieces(tile=tiles, first_block=np.zeros_like(blocks), num_blocks=blocks, chain=np.arange(len(tiles)))
-
-
-def _split_equally(tiles: Ints, blocks: Ints, most_blocks: Ints | int) -> Pieces:
+def _split_equally(blocks: Ints, most_blocks: Ints) -> Pieces:
     counts = ceil_div(blocks, most_blocks)
-    owner = np.arange(len(tiles)).repeat(counts)
+    tile = np.arange(len(blocks)).repeat(counts)
     number = ranges(0, counts)
-    begins = number * blocks[owner] // counts[owner]
-    ends = (number + 1) * blocks[owner] // counts[owner]
-    return Pieces(tile=tiles[owner], first_block=begins, num_blocks=ends - begins, chain=np.arange(len(owner)))
+    begins = number * blocks[tile] // counts[tile]
+    ends = (number + 1) * blocks[tile] // counts[tile]
+    return Pieces(tile=tile, first_block=begins, num_blocks=ends - begins, follows=np.zeros(len(tile), bool))
 
 
-def _select(pieces: Pieces, which: Ints | Bools) -> Pieces:
-    return Pieces(*(column[which] for column in pieces))
+def _select(pieces: Pieces, which: Ints | slice) -> Pieces:
+    return Pieces(pieces.tile[which], pieces.first_block[which], pieces.num_blocks[which], pieces.follows[which])
 
 
-def _in_turn(*queues: Pieces) -> Pieces:
+def _in_turn(queues: list[Pieces]) -> Pieces:
     """One queue after another."""
-    renumbered = []
-    chains_before = 0
-    for queue in queues:
-        renumbered.append(queue._replace(chain=queue.chain + chains_before))
-        chains_before += int(queue.chain.max(initial=-1)) + 1
-    return Pieces(*map(np.concatenate, zip(*renumbered, strict=True)))
+    return Pieces(*map(np.concatenate, zip(*queues, strict=True)))

@@ -31,11 +31,12 @@ class Launcher:
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = SHARED_BYTES
         config.attrs = [may_overlap]
-        config.numAttrs = 1
         self._stream = 0
         self._parameters = ctypes.c_void_p()  # The driver takes an array with the address of each parameter.
 
-    def launch(self, arguments: Arguments) -> None:
+    def launch(self, arguments: Arguments, overlaps: bool) -> None:
+        """If it `overlaps`, the launch may begin while the kernel before it still runs."""
+        self._config.numAttrs = 1 if overlaps else 0
         stream = current_raw_stream(self._device_index)
         if stream != self._stream:
             self._config.hStream = stream

@@ -21,19 +21,25 @@ _MOST_QUERY_ELEMENTS = 8 * 2**32  # The kernel counts their chunks of 8 in 32 bi
 
 
 class HopperKernel(BatchKernel):
-    """Plans each step on the host, uploads its work list, and launches the variant that the layers need."""
+    """Plans each step on the host, uploads its work list, and launches the variant that the layers need.
+
+    The kernel reads the list and the pages before it waits for the kernel that precedes it. So a step's first launch,
+    which may come straight after whatever writes those, does not overlap its predecessor.
+    """
 
     applies_epilogue = True
+    takes_any_groups = True
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         super().__init__(params, device)
         card = card_of(device)
         self._launcher = Launcher(Variant.of(params), device, card.processors)
         self._planner = Planner(params, card)
-        self._work_list = DeviceWorkList(params, device, card.processors)
         self._arguments: dict[tuple[object, ...], Arguments] = {}  # by pool, so one for each layer
+        self._work_list = DeviceWorkList(params, device, card.processors)
         self._has_work = False
         self._inputs_need_maps = False
+        self._follows_upload = False
 
     def plan(self, groups: list[Group], step: Step, num_tokens: int, steady: bool) -> None:
         params = self.params
@@ -43,22 +49,17 @@ class HopperKernel(BatchKernel):
             return
         self._planner.plan(groups, step, num_tokens, steady)
         self.writes_cache = self._planner.stores_keys
-        # The kernel copies any whole box of new keys with TMA. Encoding maps costs time, so decode goes without.
-        if steady:
-            self._inputs_need_maps = False
-        else:
-            self._inputs_need_maps = int(step.rows.kv_lens.max()) >= BOX_KEYS
-        pages = None
-        if params.paged:
-            # A snapshot, because the cache may move a row's table before this step runs.
-            pages = step.page_entries(params.layer_group or 0).clone()
-        self._work_list.upload(self._planner.schedule, self._planner.slices_per_item, pages)
+        # TMA copies any whole box of new keys. Encoding maps costs time, so eager decode has none.
+        self._inputs_need_maps = params.graph or step.rows.cross or not step.rows.single
+        pages = step.staged_page_entries(params.layer_group or 0) if params.paged else None
+        self._work_list.stage(step.uploads, self._planner, pages)
+        self._follows_upload = True
 
     def run(self, operands: Operands) -> None:
         ensure_context()
         inputs = operands.inputs
         arguments = self._arguments_for(inputs)
-        arguments.slices_per_item = self._planner.slices_per_item
+        arguments.likely_slices_per_item = self._planner.slices_per_item
         arguments.scale = self.params.scale
         arguments.value_scale = 1.0
         if self.params.paged:
@@ -74,7 +75,8 @@ class HopperKernel(BatchKernel):
         arguments.borrowed_parts = _address(parts)
         # The launch takes only addresses, so what is allocated for it must live until it is queued.
         temporaries = (parts, self._set_new_keys(arguments, operands), _set_epilogue(arguments, operands))
-        self._launcher.launch(arguments)
+        self._launcher.launch(arguments, overlaps=not self._follows_upload)
+        self._follows_upload = False
         del temporaries
 
     def explain(self) -> list[str]:
@@ -116,7 +118,7 @@ class HopperKernel(BatchKernel):
             soft_cap=params.soft_cap or 0.0,
         )
         if params.paged:
-            with_map = pool_has_map(inputs.k_pool)
+            with_map = pool_has_map(inputs.k_pool) and pool_has_map(inputs.v_pool)
             arguments.pool_has_map = with_map
             arguments.pool[0] = describe_pool(inputs.k_pool, with_map)
             arguments.pool[1] = describe_pool(inputs.v_pool, with_map)

@@ -24,14 +24,19 @@ ITEM = np.dtype(
             "mask_start",
             "mask_width",
             "uses_sink_queries",
-            "read_once",
+            "readers",
             "head_slice",
             "next",
+            "num_parts",
+            "first_part",
+            "part",
             "row",
+            "unused",
         )
     ]
 )
 
+LISTED = 0  # an item's `num_parts` if its queries are in the list
 QUERY = np.dtype([(name, np.int32) for name in ("token", "part", "first_part", "num_parts")])
 
 TensorMap = c_ubyte * 128
@@ -48,7 +53,10 @@ class WorkList(Structure):
         ("part_lse", c_void_p),
         ("parts_done", c_void_p),
         ("queue_position", c_void_p),
+        ("store_counters", c_void_p),
         ("queue_length", c_int32),
+        ("slices_per_item", c_int32),
+        ("stores_first", c_int32),
         ("unused", c_int32),
     )
 
@@ -105,7 +113,7 @@ class Arguments(Structure):
         ("slice_heads", c_int32),
         ("slice_reciprocal", c_int32),
         ("slices_per_kv_head", c_int32),
-        ("slices_per_item", c_int32),
+        ("likely_slices_per_item", c_int32),
         ("sink_type", c_int32),
         ("fp8_output", c_int32),
         ("scale", c_float),

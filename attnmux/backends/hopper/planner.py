@@ -9,6 +9,7 @@ from attnmux.backends.hopper.variant import Variant
 from attnmux.forward.segments import Group
 from attnmux.forward.sharing import SharedPrefixes, find_shared_prefixes
 from attnmux.kvcache.views import PageTable
+from attnmux.limits import MAX_POSITION
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.routing.card import Card
@@ -20,7 +21,8 @@ class Planner:
     Attributes:
         schedule: The latest step's items and queries.
         slices_per_item: The slices of heads that each item stands for.
-        stores_keys: Whether the kernel may write the cache itself in that step, reading new keys from the inputs.
+        stores_keys: Whether the kernel may write the cache itself in that step.
+        stores_first: Whether it must do so before it attends. Otherwise it reads the new keys from the inputs.
         num_shared_prefixes: The prefixes that are read once for several rows.
     """
 
@@ -30,10 +32,12 @@ class Planner:
         self.geometry = Geometry.of(params, card)
         self.slices_per_item = 0
         self.stores_keys = False
+        self.stores_first = False
         self.num_shared_prefixes = 0
         self._params = params
-        # A graph would keep storing when it is later given tables whose rows read each other's new keys.
-        self._may_store = Variant.of(params).stores_keys and params.paged and not params.graph
+        self._may_store = Variant.of(params).stores_keys and params.paged
+        self._stream_team = choose_slices_per_item(self.geometry, only_streams=True)
+        self._arithmetic_team = choose_slices_per_item(self.geometry, only_streams=False)
         self._age = 0
         self._growing: Bools | None = None
 
@@ -48,16 +52,25 @@ class Planner:
         else:
             self._make_schedule(groups, step, table, first_row, num_tokens)
 
-        self.stores_keys = self._may_store and step.rows.shard is None and step.writes.are_private
+        # A row finds its own new keys among the inputs, but not those of another row. An eager step then leaves the
+        # write to a launch of its own, which a graph cannot add.
+        reads_own_keys = step.rows.shard is None and step.writes.are_private
+        self.stores_keys = self._may_store and (reads_own_keys or params.graph)
+        self.stores_first = self.stores_keys and not reads_own_keys
+
         items = self.schedule.items
-        row = items["row"]
+        row = self._item_rows
         if table is not None:
             items["first_page"] = table.starts[row]
-        if self.stores_keys or table is None:
+        if self.stores_first:
+            items["first_new_key"] = MAX_POSITION
+        elif self.stores_keys or table is None:
             rows = step.rows
-            first_new_key = rows.cached[row]
-            items["first_new_key"] = first_new_key
-            items["input_shift"] = rows.kv_starts[row] - first_new_key - rows.kv_starts[first_row]
+            input_shift = rows.kv_starts[:-1] - rows.cached
+            if first_row:
+                input_shift -= rows.kv_starts[first_row]
+            items["first_new_key"] = rows.cached[row]
+            items["input_shift"] = input_shift[row]
 
     def _make_schedule(
         self, groups: list[Group], step: Step, table: PageTable | None, first_row: int, num_tokens: int
@@ -69,16 +82,17 @@ class Planner:
         if table is not None:
             groups = [part for group in groups for part in self._share_prefixes(group, table)]
         tiles = cut_into_tiles(groups, step.rows, first_row, num_tokens, self.geometry, params.mask == "custom")
-        if not (params.graph and self.slices_per_item):  # It is an argument of the launch, which a graph keeps.
-            only_streams = bool(tiles.items["read_once"].all())
-            self.slices_per_item = choose_slices_per_item(self.geometry, only_streams)
+        self.slices_per_item = self._stream_team
+        if tiles.readers[tiles.readers.argmax()] > 1:
+            self.slices_per_item = self._arithmetic_team
         self.schedule = make_schedule(tiles, self.geometry, self.slices_per_item, params.batch_invariant)
+        self._item_rows = self.schedule.items["row"].astype(np.int64)  # NumPy indexes faster with these.
 
     def _add_a_key_to_each_row(self, lengths: Ints) -> None:
         self._age += 1
         items = self.schedule.items
         if self._growing is None:  # The lengths include the new key, so the last step's items end one before.
-            self._growing = (items["key_end"] > 0) & (items["key_end"] == lengths[items["row"]] - 1)
+            self._growing = (items["key_end"] > 0) & (items["key_end"] == lengths[self._item_rows] - 1)
         items["key_end"] += self._growing
 
     def _share_prefixes(self, group: Group, table: PageTable) -> list[Group]:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnmux.arrays import Ints, ceil_div, indptr, ranges
+from attnmux.arrays import Bools, Ints, ranges
 from attnmux.backends.hopper.balance import Pieces, Work, balance, split_by_own_length
-from attnmux.backends.hopper.layout import QUERY, Records
+from attnmux.backends.hopper.layout import LISTED, QUERY, Records
 from attnmux.backends.hopper.tiles import Geometry, Tiles
 from attnmux.backends.hopper.variant import BOX_KEYS
 
 _LEAST_BUSY_SHARE = 0.9  # of the processors, where teams don't divide them evenly
+_NO_QUERIES = np.zeros(0, QUERY)
 
 
 class Schedule(NamedTuple):
@@ -47,73 +48,88 @@ def make_schedule(tiles: Tiles, geometry: Geometry, slices_per_item: int, batch_
     """Balances the tiles over the card, with items that stand for `slices_per_item` slices of heads each."""
     sections = geometry.num_slices // slices_per_item
     teams = geometry.processors // slices_per_item
+    work = Work(tiles.blocks, tiles.items["num_queries"] * geometry.slice_heads, tiles.segment, tiles.readers)
     items = tiles.items
-    first_key = items["key_begin"] & -BOX_KEYS
-    work = Work(
-        blocks=np.maximum(ceil_div(items["key_end"] - first_key, geometry.block_keys), 1).astype(np.int64),
-        pairs=items["num_queries"] * geometry.slice_heads,
-        key_set=tiles.segment,
-    )
     if sections > 1:
-        work = _for_each_section(work, sections)
+        section, tile = np.divmod(np.arange(sections * len(items)), len(items))
+        # Each section has keys of its own.
+        work = Work(work.blocks[tile], work.pairs[tile], work.key_set[tile] * sections + section, work.readers[tile])
+        items = items.take(tile)
+        items["head_slice"] = section * slices_per_item
     if batch_invariant:
         pieces = split_by_own_length(work, max(geometry.processors // geometry.num_slices, 1))
     else:
         pieces = balance(work, teams, geometry.memory_cost)
 
-    section, tile = np.divmod(pieces.tile, len(items))
-    items = items.take(tile)
-    begin = first_key[tile] + pieces.first_block * geometry.block_keys
-    items["key_begin"] = np.maximum(items["key_begin"], begin)
-    items["key_end"] = np.minimum(items["key_end"], begin + pieces.num_blocks * geometry.block_keys)
-    items["head_slice"] = section * slices_per_item
-    queries, num_parts = _list_queries(items, tiles.tokens, section, sections)
-    items, num_chains = _link(items, pieces)
+    whole_tiles = items
+    items = whole_tiles.take(pieces.tile)
+    is_split = len(items) > len(whole_tiles)
+    if is_split:
+        _narrow_keys(items, pieces, geometry.block_keys)
+    queries = _NO_QUERIES
+    num_parts = 0
+    if tiles.tokens is not None:
+        queries, num_parts = _list_queries(items, pieces, tiles.tokens, sections)
+    elif is_split:
+        num_parts = _number_parts(items, pieces, whole_tiles["num_queries"], sections)
+    items, num_chains = _link(items, pieces.follows)
     return Schedule(items, queries, num_chains, num_parts)
 
 
-def _for_each_section(work: Work, sections: int) -> Work:
-    """Repeats the tiles for each section of heads, which has keys of its own."""
-    section = np.arange(sections).repeat(len(work.blocks))
-    repeated = Work(*(np.tile(column, sections) for column in work))
-    return repeated._replace(key_set=repeated.key_set * sections + section)
+def _narrow_keys(items: Records, pieces: Pieces, block_keys: int) -> None:
+    """Leaves each item with its piece of its tile's keys."""
+    key_begin = items["key_begin"]
+    begin = (key_begin & -BOX_KEYS) + pieces.first_block * block_keys
+    items["key_begin"] = np.maximum(key_begin, begin)
+    items["key_end"] = np.minimum(items["key_end"], begin + pieces.num_blocks * block_keys)
 
 
-def _list_queries(items: Records, tile_tokens: Ints, section: Ints, sections: int) -> tuple[Records, int]:
-    """Gives each item its own run of queries, and numbers the parts of the tokens that several items have."""
-    counts = items["num_queries"].astype(np.int64)
-    tokens = tile_tokens[ranges(items["first_query"], counts)]
-    items["first_query"] = indptr(counts)[:-1]
-    queries = np.zeros(len(tokens), QUERY)
-    queries["token"] = tokens
+# A token's parts are numbered, and so merged, by tile and then by key, which doesn't depend on the queue.
+# Each section numbers its own. Their heads differ, so they share the scratch memory.
 
-    # Each section is cut by itself, and has its own parts of a token. Their heads differ, so they share the scratch.
+
+def _number_parts(items: Records, pieces: Pieces, tile_queries: Ints, sections: int) -> int:
+    """Numbers the parts of tokens that are each in one tile, and returns how many a section needs at most."""
+    counts = np.bincount(pieces.tile)
+    tile_parts = counts * tile_queries * (counts > 1)
+    parts_to_end = tile_parts.reshape(sections, -1).cumsum(1)
+    place_by_key = np.lexsort((pieces.first_block, pieces.tile)).argsort()
+    items["num_parts"] = counts[pieces.tile]
+    items["first_part"] = (parts_to_end.ravel() - tile_parts)[pieces.tile]
+    items["part"] = place_by_key - (counts.cumsum() - counts)[pieces.tile]
+    return int(max(parts_to_end[:, -1].tolist()))
+
+
+def _list_queries(items: Records, pieces: Pieces, tile_tokens: Ints, sections: int) -> tuple[Records, int]:
+    """The same for tokens that may be in several tiles. Each item gets its own run in a list of queries."""
+    by_key = np.lexsort((pieces.first_block, pieces.tile))
+    counts = items["num_queries"][by_key].astype(np.int64)
+    tokens = tile_tokens[ranges(items["first_query"][by_key], counts)]
+    items["first_query"][by_key] = counts.cumsum() - counts
+    items["num_parts"] = LISTED
+
     num_tokens = int(tokens.max()) + 1
-    owner = section.repeat(counts) * num_tokens + tokens
+    tiles_in_section = (int(pieces.tile.max()) + 1) // sections
+    section = pieces.tile[by_key] // tiles_in_section
+    owner = (section * num_tokens).repeat(counts) + tokens
     parts_of = np.bincount(owner, minlength=sections * num_tokens)
+    stored_parts = parts_of * (parts_of > 1)
+    parts_to_end = stored_parts.reshape(sections, num_tokens).cumsum(1)
+    first_part = parts_to_end.ravel() - stored_parts
+
+    queries = np.empty(len(tokens), QUERY)
+    queries["token"] = tokens
+    queries["part"][owner.argsort(kind="stable")] = ranges(first_part, parts_of)
+    queries["first_part"] = first_part[owner]
     queries["num_parts"] = parts_of[owner]
-    is_split = queries["num_parts"] > 1
-    if not is_split.any():
-        return queries, 0
-    most_parts = parts_of.reshape(sections, num_tokens).max(0)
-    first_part = indptr(np.where(most_parts > 1, most_parts, 0))
-
-    # Parts are merged in the order of their keys, which doesn't depend on the queue.
-    split = is_split.nonzero()[0]
-    split = split[np.lexsort((items["key_begin"].repeat(counts)[split], owner[split]))]
-    rank = ranges(0, parts_of[parts_of > 1])
-    queries["first_part"] = first_part[tokens]
-    queries["part"][split] = first_part[tokens[split]] + rank
-    return queries, int(first_part[-1])
+    return queries, int(parts_to_end[:, -1].max())
 
 
-def _link(items: Records, pieces: Pieces) -> tuple[Records, int]:
+def _link(items: Records, follows: Bools) -> tuple[Records, int]:
     """Moves the first item of each chain to the front, and lets each item name the next of its chain."""
-    follows = np.concatenate([[False], pieces.chain[1:] == pieces.chain[:-1]])
-    num_chains = len(follows) - int(np.count_nonzero(follows))
-    items["next"] = -1
+    followed = follows[1:].nonzero()[0]
+    num_chains = len(items) - len(followed)
     if num_chains == len(items):
         return items, num_chains
-    followers = follows.nonzero()[0]
-    items["next"][followers - 1] = np.arange(num_chains, len(items))
-    return items.take(np.argsort(follows, kind="stable")), num_chains
+    items["next"][followed] = np.arange(num_chains, len(items))
+    return items.take(follows.argsort(kind="stable")), num_chains

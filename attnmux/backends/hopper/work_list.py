@@ -7,54 +7,60 @@ import torch
 
 from attnmux.arrays import next_power_of_2
 from attnmux.backends.hopper.layout import ITEM, WorkList
-from attnmux.backends.hopper.schedule import Schedule
+from attnmux.backends.hopper.planner import Planner
 from attnmux.device import allocate
 from attnmux.metadata.params import PlanParams
+from attnmux.uploads import Region, Uploads
 
 _HEADER_BYTES = ctypes.sizeof(WorkList)
-_HOME_BYTES = 2**16  # Most lists fit, and then take one copy.
+_HOME_BYTES = 2**16  # Most lists fit, and then travel with the step's other arrays.
 _KEPT_PART_BYTES = 2**24  # A larger scratch would take memory from the rest of the model.
 
 
 class DeviceWorkList:
-    """The kernel is given only `address`, which never changes. All else can grow, even under a CUDA graph.
+    """The kernel is given only `address`, which never changes. All else can grow, even under a CUDA graph."""
 
-    The kernel reads the list and the pages before it waits for the kernel that precedes it. That is safe because the
-    last thing that `upload` queues is a copy, which a launch never overlaps.
-    """
+    _home: Region  # The header and the first items are always here.
+    _header: WorkList  # a view of it on the host
 
     def __init__(self, params: PlanParams, device: torch.device, processors: int) -> None:
+        self.address = 0  # until the first step is staged
         self._params = params
         self._device = device
         self._first_items_bytes = _HEADER_BYTES + processors * ITEM.itemsize
-        self._home_bytes = max(_HOME_BYTES, self._first_items_bytes)
-        self._home = allocate(self._home_bytes, torch.uint8, device)
-        self.address = self._home.data_ptr()
-        self._queue_position = allocate(1, torch.int32, device)
-        self._header = WorkList(queue_position=self._queue_position.data_ptr())
-        self._header_bytes = np.frombuffer(memoryview(self._header), np.uint8)
-        self._part_capacity = 0
+        self._overflow: Region | None = None  # for a list that its home cannot hold
+        self._counters = allocate(3, torch.int32, device)
+        self._part_capacity = -1
         self._borrowed_bytes = 0
         self._part_buffers: tuple[torch.Tensor, ...] = ()
         self._pages: torch.Tensor | None = None
-        self._schedule: Schedule | None = None
-        self._list = self._home
-        self._size = 0
 
-    def upload(self, schedule: Schedule, slices_per_item: int, pages: torch.Tensor | None) -> None:
-        """Sends a schedule whose items point into `pages`, without waiting for the device."""
-        if schedule is not self._schedule:  # A steady step edits the last one's items, and needs the same room.
-            self._make_room(schedule, slices_per_item)
-        self._header.pages = None if pages is None else pages.data_ptr()
+    def stage(self, uploads: Uploads, planner: Planner, pages: torch.Tensor | None) -> None:
+        """Adds the planned step, whose items point into `pages`, to the step's one copy."""
+        if not self.address:
+            self._make_home(uploads)
+        schedule = planner.schedule
+        queries_at = _HEADER_BYTES + schedule.items.nbytes
+        size = queries_at + schedule.queries.nbytes
+        region = self._region_for(uploads, size)
+        region.host[_HEADER_BYTES:queries_at] = schedule.items.view(np.uint8)
+        if size > queries_at:
+            region.host[queries_at:size] = schedule.queries.view(np.uint8)
+        uploads.add(region, size)
+        if region is not self._home:
+            first_items = slice(_HEADER_BYTES, self._first_items_bytes)
+            self._home.host[first_items] = region.host[first_items]
+            uploads.add(self._home, self._first_items_bytes)
+
+        self._reserve_parts(schedule.num_parts)
         self._pages = pages
-
-        # Torch recycles a pinned tensor only after its copy has ended, so the host may run ahead.
-        staging = torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        sections = (self._header_bytes, schedule.items.view(np.uint8), schedule.queries.view(np.uint8))
-        np.concatenate(sections, out=staging.numpy())
-        self._list.copy_(staging, non_blocking=True)
-        if self._size > self._home_bytes:
-            self._home[: self._first_items_bytes].copy_(staging[: self._first_items_bytes], non_blocking=True)
+        header = self._header
+        header.items = region.address + _HEADER_BYTES
+        header.queries = region.address + queries_at
+        header.pages = None if pages is None else pages.data_ptr()
+        header.queue_length = schedule.num_chains * planner.slices_per_item
+        header.slices_per_item = planner.slices_per_item
+        header.stores_first = planner.stores_first
 
     def borrow_parts(self) -> torch.Tensor | None:
         """Memory for one launch's partial results, if they are too many to keep between layers."""
@@ -62,19 +68,20 @@ class DeviceWorkList:
             return None
         return torch.empty(self._borrowed_bytes, dtype=torch.uint8, device=self._device)
 
-    def _make_room(self, schedule: Schedule, slices_per_item: int) -> None:
-        self._schedule = None  # until all of this has succeeded
-        self._reserve_parts(schedule.num_parts)
-        queries_at = _HEADER_BYTES + schedule.items.nbytes
-        self._size = queries_at + schedule.queries.nbytes
-        if self._size > self._home_bytes:
-            self._list = torch.empty(self._size, dtype=torch.uint8, device=self._device)
-        else:
-            self._list = self._home[: self._size]
-        self._header.items = self._list.data_ptr() + _HEADER_BYTES
-        self._header.queries = self._list.data_ptr() + queries_at
-        self._header.queue_length = schedule.num_chains * slices_per_item
-        self._schedule = schedule
+    def _make_home(self, uploads: Uploads) -> None:
+        self._home = uploads.reserve(max(_HOME_BYTES, self._first_items_bytes))
+        self._header = WorkList.from_buffer(self._home.host.data)
+        self._header.queue_position = self._counters[0].data_ptr()
+        self._header.store_counters = self._counters[1:].data_ptr()
+        self.address = self._home.address
+
+    def _region_for(self, uploads: Uploads, size: int) -> Region:
+        if size <= self._home.size:
+            self._overflow = None
+            return self._home
+        if self._overflow is None or size > self._overflow.size:
+            self._overflow = uploads.reserve(size)
+        return self._overflow
 
     def _reserve_parts(self, count: int) -> None:
         params = self._params

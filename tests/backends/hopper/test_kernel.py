@@ -169,6 +169,32 @@ def test_a_row_may_read_a_prefix_that_another_row_writes_in_the_same_step(on_dev
     assert_close(bench.layer(q, k, v, metadata), reference_attention(q, k, v)[0])
 
 
+@pytest.mark.parametrize("count", [3, 2048])
+def test_a_graph_stores_first_in_just_the_steps_whose_rows_read_each_other(count):
+    bench = Bench("HOPPER", 2**14)
+    metadata = make_metadata(bench.cache).create_cuda_graph_metadata(2, max_num_tokens=count + 5)
+    inputs = bench.draw(count + 5)
+    bench.layer(*inputs, metadata)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = bench.layer(*inputs, metadata)
+    pages = list(range(129))
+    for shared in (True, False, True, True):
+        for buffer, fresh in zip(inputs, bench.draw(count + 5), strict=True):
+            buffer.copy_(fresh)
+        metadata.seq_lens = [count, 5]
+        if shared:
+            metadata.kv_cache_params = attnmux.KVCacheParams(True, [0, count], torch.tensor([pages] * 2).int().cuda())
+            expected = reference_attention(*inputs)[0]
+        else:
+            metadata.kv_cache_params = attnmux.KVCacheParams(True, [0, 0], [pages, [200]])
+            rows = zip(*(each.split([count, 5]) for each in inputs), strict=True)
+            expected = torch.cat([reference_attention(*row)[0] for row in rows])
+        metadata.prepare()
+        graph.replay()
+        assert_close(out, expected)
+
+
 def test_a_graph_takes_a_work_list_that_outgrows_its_first_buffers():
     bench, ids = Bench("HOPPER", 2**19, layer={"batch_invariant": True}), list(range(256))
     graphs = attnmux.DecodeGraphs(bench.metadata, lambda m, *qkv: bench.layer(*qkv, m), bench.draw(1), [256])

@@ -113,7 +113,7 @@ def test_decode_uses_nearly_every_processor_whatever_the_heads(heads):
 
 def test_streaming_and_multiplying_begin_together():
     planner = plan([(1500, 1500)] + [(1, 3000)] * 50)
-    first_wave = [chain[0][0]["read_once"] for chain in chains(planner)][:132]
+    first_wave = [chain[0][0]["readers"] == 1 for chain in chains(planner)][:132]
     assert 66 < sum(first_wave) < 120
 
 

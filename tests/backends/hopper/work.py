@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from attnmux.backends.hopper import HopperAttention, balance
+from attnmux.backends.hopper.layout import LISTED, QUERY
 from attnmux.backends.hopper.planner import Planner
 from attnmux.backends.hopper.variant import BOX_KEYS, WARPGROUP_PAIRS
 from attnmux.plugin import BatchKernel
@@ -28,7 +29,15 @@ def chains(planner):
 
 
 def queries_of(planner, item):
-    return planner.schedule.queries[item["first_query"] : item["first_query"] + item["num_queries"]]
+    if item["num_parts"] == LISTED:
+        return planner.schedule.queries[item["first_query"] : item["first_query"] + item["num_queries"]]
+    queries = np.zeros(item["num_queries"], QUERY)
+    index = np.arange(len(queries))
+    queries["token"] = item["first_query"] + index
+    queries["first_part"] = item["first_part"] + index * item["num_parts"]
+    queries["part"] = queries["first_part"] + item["part"]
+    queries["num_parts"] = item["num_parts"]
+    return queries
 
 
 def visible(item):
@@ -56,6 +65,8 @@ def loads(planner):
 class WorkListInTorch(BatchKernel):
     """Follows the work list item by item. It checks the host's side, and says nothing about the CUDA code."""
 
+    takes_any_groups = True
+
     def __init__(self, params, device):
         super().__init__(params, device)
         self.planner = Planner(params, Card())
@@ -65,10 +76,12 @@ class WorkListInTorch(BatchKernel):
         if num_tokens:
             self.planner.plan(groups, step, num_tokens, steady)
             self.writes_cache = self.planner.stores_keys
-            self.pages = step.page_entries(self.params.layer_group).clone() if self.params.paged else None
+            self.pages = step.staged_page_entries(self.params.layer_group) if self.params.paged else None
 
     def run(self, operands):
         params, planner = self.params, self.planner
+        if planner.stores_first:
+            self.store(operands)
         operands.out.fill_(torch.nan)
         lse = torch.full(operands.out.shape[:2], torch.nan)
         parts = torch.full((planner.schedule.num_parts, params.num_heads, params.v_head_dim), torch.nan)
@@ -92,7 +105,12 @@ class WorkListInTorch(BatchKernel):
                     operands.out[token, heads], lse[token, heads] = out, total
         if operands.lse is not None:
             operands.lse.copy_(lse)
-        if operands.slots is not None:  # Last, since the kernel promises no order.
+        if not planner.stores_first:  # Last, since the kernel promises no order.
+            self.store(operands)
+
+    def store(self, operands):
+        params = self.params
+        if operands.slots is not None:
             stored = operands.slots >= 0
             where = operands.slots[stored] // params.page_size, operands.slots[stored] % params.page_size
             operands.inputs.k_pool[where] = operands.inputs.k[stored]

@@ -13,8 +13,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   if (warp == 1 && lane_index() < 2 && args.pool_has_map) prefetch_map(&args.pool[lane_index()].map);
   __syncthreads();
 
-  // The work list came by a copy, which has ended. So the loaders look up their first pages while the previous kernel
-  // still runs, and wait for it only before they read a tensor.
+  // The work list and the pages were ready before the step's first launch. So the loaders look up their first pages
+  // while the previous kernel still runs, and wait for it only before they read a tensor.
   if (warp < 4) {
     shrink_registers<LOADER_REGISTERS>();
     if (warp == 0) {
@@ -24,10 +24,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     } else if (warp == 2) {
       load_queries(args, shared);
     } else {
+      [[maybe_unused]] const bool stores_first = uniform(__ldg(&args.work->stores_first));
       wait_for_previous_kernel();
       let_next_kernel_begin();
 #if STORES_KEYS
-      store_new_keys(args, shared);
+      store_new_keys(args, shared, stores_first);
 #endif
     }
 #if FP8_CACHE

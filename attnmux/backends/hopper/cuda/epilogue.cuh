@@ -99,9 +99,7 @@ struct MyRows {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       const int index = query_of_pair(args, my_pair + 8 * row);
-      const int4 *queries = reinterpret_cast<const int4 *>(work.queries) + item.first_query;
-      const int4 fields = index < item.num_queries ? __ldg(queries + index) : int4{};
-      query[row] = {fields.x, fields.y, fields.z, fields.w};
+      query[row] = index < item.num_queries ? query_of_item(work, item, index) : Query{};
       head[row] = head_of_pair(args, item, my_pair + 8 * row);
       sink[row].load(args, head[row]);
     }

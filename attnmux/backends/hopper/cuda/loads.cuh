@@ -9,11 +9,10 @@
 DEVICE void load_queries(const Arguments &args, Shared &shared) {
   for_each_item(shared, [&](const Item &item, u32 n) {
     const QuerySource &source = args.queries[item.uses_sink_queries];
-    const Query *queries = shared.work.queries + item.first_query;
     const int num_pairs = item.num_queries * args.slice_heads;
     const ScatteredRows rows([&](int row) {
       const int pair = min(row, num_pairs - 1);
-      const u32 token = __ldg(&queries[query_of_pair(args, pair)].token);
+      const u32 token = query_of_item(shared.work, item, query_of_pair(args, pair)).token;
       return token * source.token_chunks + head_of_pair(args, item, pair) * source.head_chunks;
     });
     shared.query_pipe.wait_to_write(n);
@@ -59,7 +58,13 @@ struct BlockLoader {
 
   DEVICE char *wait_for_buffer() {
     shared.load_pipe(OPERAND).wait_to_write(count);
-    if (count == 0) wait_for_previous_kernel();
+    if (count == 0) {
+      wait_for_previous_kernel();
+      if (STORES_KEYS && shared.work.stores_first) {
+        shared.keys_stored.wait(0);
+        fence_for_tma();
+      }
+    }
     return shared.loaded_block<OPERAND>(count);
   }
 
@@ -96,7 +101,7 @@ struct BlockLoader {
     Barrier &landed = shared.load_pipe(OPERAND).filling(count);
     if (by_tma) {
       const u32 target = shared_address(block) + lane_index() * BOX_BYTES;
-      copy_box(target, &source.map, column, place.token, place.page, landed, l2_policy(item.read_once));
+      copy_box(target, &source.map, column, place.token, place.page, landed, l2_policy(item.readers == 1));
     }
     if (tma_boxes != (1 << BLOCK_BOXES) - 1) {
 #pragma unroll 1

@@ -57,11 +57,13 @@ struct Shared {
   Pipe<ITEM_STAGES> item_pipe;
   Pipe<QUERY_STAGES> query_pipe;
   Pipe<BLOCK_STAGES> block_pipes[2];
+  Barrier keys_stored;  // in a step that stores first
 
   DEVICE void init() {
     // The warp that loads keys writes the items. Those that load values and queries read them too.
     item_pipe.init(1, 2 + MULTIPLYING_WARPS + 2 * CONVERTING_WARPS);
     query_pipe.init(1, MULTIPLYING_WARPS);
+    keys_stored.init(1);
     for (int operand = 0; operand < 2; operand++) {
       block_pipes[operand].init(FP8_CACHE ? CONVERTING_WARPS : 1, MULTIPLYING_WARPS);
 #if FP8_CACHE

@@ -100,6 +100,16 @@ DEVICE void arrive_at(int barrier, int threads) {
 // Orders ordinary writes to shared memory before the tensor cores' reads of it.
 DEVICE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Orders ordinary writes to global memory before TMA's reads of it.
+DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Whoever reads a count sees all that those who drew its tickets had written.
+DEVICE u32 read_count(const u32 *counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // Counts from 0 to `last` and starts over. Whoever draws `last` sees all that the earlier callers had written.
 DEVICE u32 draw_ticket(u32 *counter, u32 last) {
   u32 ticket;

@@ -23,8 +23,11 @@ template <typename Work>
 DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
   const int lane = lane_index();
   u32 entry = blockIdx.x;
-  int word = load_my_word(reinterpret_cast<const Item *>(args.work + 1) + entry / args.slices_per_item);
+  const Item *first_items = reinterpret_cast<const Item *>(args.work + 1);
+  int word = load_my_word(first_items + entry / args.likely_slices_per_item);
   store_words(shared.work, load_my_word(args.work));
+  const u32 slices_per_item = shared.work.slices_per_item;
+  if (slices_per_item != args.likely_slices_per_item) word = load_my_word(first_items + entry / slices_per_item);
   if (lane == 0 && args.borrowed_parts != nullptr) shared.work.parts = args.borrowed_parts;
   const u32 queue_length = shared.work.queue_length;
 
@@ -33,7 +36,7 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
     const bool finished = entry >= queue_length;
     shared.item_pipe.wait_to_write(n);
     store_words(item, finished ? 0 : word);
-    if (lane == 0) item.head_slice += entry % args.slices_per_item;
+    if (lane == 0) item.head_slice += entry % shared.work.slices_per_item;
     shared.item_pipe.finish_writing(n);
     if (finished) return;
 
@@ -49,6 +52,6 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
       if (lane == 0) entry = gridDim.x + atomicInc(shared.work.queue_position, queue_length - 1);
       entry = uniform(entry);
     }
-    if (entry < queue_length) word = load_my_word(shared.work.items + entry / args.slices_per_item);
+    if (entry < queue_length) word = load_my_word(shared.work.items + entry / shared.work.slices_per_item);
   }
 }

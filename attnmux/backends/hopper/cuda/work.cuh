@@ -3,8 +3,8 @@
 #include "ptx.cuh"
 
 // A tile of queries against a range of keys. Keys are numbered by their place in the item's list of pages.
-struct Item {
-  int first_query;      // in the work list's queries
+struct alignas(16) Item {
+  int first_query;      // a token of the call, or a place in the work list's queries if num_parts is LISTED
   int num_queries;      // 0 tells the warps that no work is left
   int key_begin;
   int key_end;
@@ -16,11 +16,17 @@ struct Item {
   int mask_start;       // Query i sees key k if entry mask_start + i * mask_width + k of the custom mask is set.
   int mask_width;
   int uses_sink_queries;
-  int read_once;        // The tile's segment has no other, so the L2 cache may drop these keys first.
+  int readers;          // the tiles that read these keys; the L2 cache may drop those with one reader first
   int head_slice;       // the first slice of query heads that the item stands for; in shared memory, the one to run
   int next;             // the item that the same processor runs next, or -1 to take one from the queue
+  int num_parts;        // Each query has so many parts,
+  int first_part;       // which are numbered from here, query after query,
+  int part;             // and the item computes this one of each.
   int row;              // the row of the step, which only the host needs
+  int unused;
 };
+
+constexpr int LISTED = 0;
 
 // A query of an item. Where several items have the same token, each computes one part of its result.
 struct alignas(16) Query {
@@ -40,7 +46,10 @@ struct WorkList {
   float *part_lse;      // [parts, heads], in base 2
   u32 *parts_done;      // [parts, heads], at a token's first part; zeros between launches
   u32 *queue_position;  // zero between launches
+  u32 *store_counters;  // two, which are zero between launches
   int queue_length;
+  int slices_per_item;
+  int stores_first;  // whether the new keys must be in the pool before any are read
   int unused;
 };
 
@@ -89,7 +98,7 @@ struct Arguments {
   int slice_heads;        // the query heads in a tile, which all have the same KV head
   int slice_reciprocal;   // 65536 / slice_heads, rounded up
   int slices_per_kv_head;
-  int slices_per_item;
+  int likely_slices_per_item;  // With this the first item's load need not wait for the header's.
   int sink_type;
   int fp8_output;
   float scale;
@@ -132,6 +141,15 @@ DEVICE int first_block_start(const Item &item) { return item.key_begin & -BOX_KE
 // An item without keys still has one block, in which nothing is visible.
 DEVICE int num_blocks(const Item &item) {
   return max((item.key_end - first_block_start(item) + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
+}
+
+DEVICE Query query_of_item(const WorkList &work, const Item &item, int index) {
+  if (item.num_parts == LISTED) {
+    const int4 fields = __ldg(reinterpret_cast<const int4 *>(work.queries) + item.first_query + index);
+    return {fields.x, fields.y, fields.z, fields.w};
+  }
+  const int first_part = item.first_part + index * item.num_parts;
+  return {item.first_query + index, first_part + item.part, first_part, item.num_parts};
 }
 
 // A tile's pairs are ordered by query, then by head.
