@@ -1,6 +1,6 @@
 """One captured decode step, replayed as requests grow and leave. On a CPU the padded step runs eagerly.
 
-`attnmux.DecodeGraphs` does all this for several batch sizes.
+`attnmux.DecodeGraphs` does all this for several batch sizes, and `attnmux.StepGraphs` for batches with prompts too.
 """
 
 from collections.abc import Callable

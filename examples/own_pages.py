@@ -18,9 +18,8 @@ def main() -> None:
 
     # A new prompt of 20 tokens, and one more token for a request that has 40. Entries past a row's length are ignored.
     table = torch.tensor([[9, 4, 0], [30, 2, 17]], dtype=torch.int32, device=DEVICE)
-    metadata.seq_lens, metadata.num_contexts = [20, 1], 1
-    metadata.kv_cache_params = KVCacheParams(num_cached_tokens_per_seq=[0, 40], block_ids_per_seq=table)
-    metadata.prepare()  # for the next step, assign the fields and prepare again
+    params = KVCacheParams(num_cached_tokens_per_seq=[0, 40], block_ids_per_seq=table)
+    metadata.prepare([20, 1], kv_cache_params=params)
 
     q, k, v = (torch.randn(21, n, SIZE, device=DEVICE, dtype=DTYPE) for n in (HEADS, KV_HEADS, KV_HEADS))
     out = layer.forward(q, k, v, metadata)

@@ -24,6 +24,10 @@ class BidirectionalSpans(NamedTuple):
     start: Ints
     end: Ints
 
+    def as_triples(self) -> list[tuple[int, int, int]]:
+        """Each span's row, start and end."""
+        return list(zip(self.row.tolist(), self.start.tolist(), self.end.tolist(), strict=True))
+
 
 def read_spans(given: object, cached: Ints, totals: Ints) -> BidirectionalSpans | None:
     """Checks the caller's spans, and keeps those that the step touches. It gives None if there are none.

@@ -7,13 +7,14 @@ import torch
 from attnmux.device import is_capturing, resolve_device
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.state_step import StateStep
 from attnmux.kvcache.views import RequestTables
 from attnmux.metadata.batch import Batch
 from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.resources import Resources, Workspace
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.shape import GraphShape
-from attnmux.metadata.step import HostStateSlots, Step
+from attnmux.metadata.step import Step
 from attnmux.metadata.tables import Tables
 from attnmux.metadata.writes import check_reads
 from attnmux.parallel.mapping import Mapping
@@ -145,19 +146,17 @@ class MetadataCore:
             self.resources.streams.enter()
             log.stamps.forget_captures()  # A graph of ordinary metadata is good only until its next step.
 
-    def load(
-        self, rows: Rows, tables: Tables | None, position_ids: object, state_slots: HostStateSlots | None = None
-    ) -> Step:
+    def load(self, rows: Rows, tables: Tables | None, position_ids: object, state: StateStep | None = None) -> Step:
         """Plans a step for the layers that are in use, uploads it, and makes it the current one."""
         resources = self.resources
         streams = resources.streams
         # The manager's tables are one tensor on the device, which the running step reads too.
         if isinstance(tables, RequestTables) or not streams.is_elsewhere():
             streams.enter_to_plan()
-            step = self._plan_and_send(Step(rows, tables, position_ids, resources, state_slots))
+            step = self._plan_and_send(Step(rows, tables, position_ids, resources, state))
         else:
             with streams.aside(resources.last_use if self.shape is None else None):  # A replay leaves no sign.
-                step = self._plan_and_send(Step(rows, tables, position_ids, resources, state_slots))
+                step = self._plan_and_send(Step(rows, tables, position_ids, resources, state))
         resources.last_use = streams.checkpoints
         self.last = step
         self._step = step
@@ -168,7 +167,7 @@ class MetadataCore:
         if is_capturing(self.resources.device):
             raise _cannot_prepare()
         step = self.latest_step()
-        self.load(step.rows, step.tables, step.position_ids, step.host_state_slots)
+        self.load(step.rows, step.tables, step.position_ids, step.state)
 
     def invalidate(self, problem: str) -> None:
         """Makes every forward raise, with this reason, until the next step is loaded."""

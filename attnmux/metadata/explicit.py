@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnmux.arrays import as_ints, check_type
-from attnmux.errors import InvalidInputError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.metadata.batch import Batch, KVCacheParams
 from attnmux.metadata.core import MetadataCore
@@ -60,6 +60,8 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
     params = batch.kv_cache_params
     if params is None or params.num_cached_tokens_per_seq is None:
         raise InvalidInputError("prepare() needs kv_cache_params=KVCacheParams(True, num_cached_tokens_per_seq)")
+    if manager.core.has_state and core.shape is not None and rows.count:
+        raise UnsupportedError("a graph over a cache with recurrent state needs step(), which takes the state's slots")
     cached = as_ints(params.num_cached_tokens_per_seq, "num_cached_tokens_per_seq", rows.count)
 
     if params.block_ids_per_seq is not None:

@@ -8,4 +8,3 @@ if TYPE_CHECKING:
     from attnmux.metadata.metadata import AttentionMetadata
 
 METADATA_HANDLES: "Handles[AttentionMetadata]" = Handles()
-metadata_of = METADATA_HANDLES.find

@@ -19,7 +19,7 @@ from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.handles import METADATA_HANDLES
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.shape import GraphShape
-from attnmux.metadata.step import StateSlots
+from attnmux.metadata.state_slots import StateSlots
 from attnmux.metadata.transaction import StepTransaction
 from attnmux.parallel.mapping import Mapping
 
@@ -166,11 +166,11 @@ class AttentionMetadata:
         On graph metadata each has `max_num_requests` entries and keeps its address, and padding changes no state.
 
         Raises:
-            InvalidInputError: No step is loaded, or the cache keeps no recurrent state.
+            InvalidInputError: The step was not loaded by `step`, or the cache keeps no recurrent state.
         """
         slots = self.core.latest_step().arrays.state_slots
         if slots is None:
-            raise InvalidInputError("state_slots needs a step over a cache that was built with state_shapes")
+            raise InvalidInputError("state_slots needs step(), over a cache that was built with state_shapes")
         return slots
 
     @property
@@ -218,7 +218,7 @@ class AttentionMetadata:
         Raises:
             InvalidInputError: A field is wrong or missing, a request lacks pages, or a graph is being captured.
                 `forward` then raises until a later `prepare` succeeds.
-            UnsupportedError: The cache keeps recurrent state, which only `step` can advance.
+            UnsupportedError: This is graph metadata over a cache with recurrent state, which only `step` can advance.
         """
         batch = Batch(
             seq_lens=seq_lens,

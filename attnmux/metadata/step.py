@@ -10,35 +10,18 @@ import torch
 from attnmux.arrays import Ints, as_array, check_range, padded
 from attnmux.configs.layer import AttentionInputType
 from attnmux.errors import InvalidInputError
+from attnmux.kvcache.state_step import StateStep
 from attnmux.kvcache.views import PageTable, RequestTables
 from attnmux.limits import MAX_POSITION
 from attnmux.metadata.overwrites import Writes
 from attnmux.metadata.resources import Resources
 from attnmux.metadata.rows import Rows
+from attnmux.metadata.state_slots import StateSlots, padded_slots
 from attnmux.metadata.tables import GivenTables, Tables
 
 _SKIP = -1  # The slot of a key that this rank doesn't store.
 
 _MANAGED_WRITES = Writes(are_private=True)  # The manager copies a shared page before a row writes to it.
-
-
-class StateSlots(NamedTuple):
-    """Where each row's recurrent state is in the cache's state buffers, as int64 tensors on the device.
-
-    Attributes:
-        read: The slot that has the row's state before the step. For a new request it holds zeros.
-        write: The slot that takes its state after the step.
-    """
-
-    read: torch.Tensor
-    write: torch.Tensor
-
-
-class HostStateSlots(NamedTuple):
-    """The same on the host, without a graph's padding."""
-
-    read: Ints
-    write: Ints
 
 
 class DeviceArrays(NamedTuple):
@@ -58,7 +41,7 @@ class Step:
         tables: The rows' page tables, or None for a step without a cache.
         position_ids: The caller's positions for RoPE, or None.
         resources: What the steps of one metadata object share, such as `resources.workspace`.
-        state_slots: The rows' slots for recurrent state, if the cache keeps any.
+        state: The rows' slots for recurrent state, if the cache has taken any.
 
     Attributes:
         device: The device of the step's tensors.
@@ -80,7 +63,7 @@ class Step:
         tables: Tables | None,
         position_ids: object,
         resources: Resources,
-        state_slots: HostStateSlots | None = None,
+        state: StateStep | None = None,
     ) -> None:
         self.rows = rows
         self.tables = tables
@@ -95,7 +78,7 @@ class Step:
         if position_ids is not None:
             self.position_ids = _read_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
 
-        self.host_state_slots = state_slots
+        self.state = state
         self.uploads = resources.uploads
         self._given_axes: torch.Tensor | None = None
         self._staged_entries: dict[int, torch.Tensor] = {}  # by layer group
@@ -203,14 +186,14 @@ class Step:
         Raises:
             InvalidInputError: The step has no cache.
         """
+        tables = self._cache_tables()
+        if isinstance(tables, GivenTables):
+            return tables.on_device(self.resources)
         if self._staged_round != self.uploads.round:
             self._staged_entries = {}
             self._staged_round = self.uploads.round
-        if group not in self._staged_entries:
-            tables = self._cache_tables()
-            if isinstance(tables, GivenTables):
-                return tables.on_device(self.resources)
-            return tables.on_device(group)
+        if group not in self._staged_entries:  # Until they are applied, the cache would hand over its changes again.
+            self._staged_entries[group] = tables.on_device(group, partial(self._send_table_changes, group))
         return self._staged_entries[group]
 
     def _send_table_changes(self, group: int, apply: Callable[..., None], *arrays: Ints) -> None:
@@ -238,7 +221,7 @@ class Step:
             positions=staged[0],
             slots=staged[1:after_slots],
             last_token_indices=staged[after_slots],
-            state_slots=StateSlots(*staged[-2:]) if state_slots else None,
+            state_slots=StateSlots(staged[-2], staged[-1], self.state) if state_slots else None,
         )
         if key_entries is not None:
             self._look_up_pages(key_entries)
@@ -290,7 +273,11 @@ class Step:
         self.uploads.then(add_pages)
 
     def _padded_state_slots(self) -> list[Ints]:
-        return []
+        """A step of `prepare()` has none, since the cache has taken none. A graph's padding needs no such help."""
+        manager = self.resources.manager
+        if manager is None or not manager.core.has_state or (self.state is None and self.rows.num_real):
+            return []
+        return padded_slots(self.state, self.rows.num_listed)
 
     def _use_position_ids(self, ids: Ints | torch.Tensor) -> None:
         num_axes, num_given = ids.shape

@@ -105,6 +105,7 @@ class StepTransaction:
             seq_lens_kv = no_new_keys(batch.seq_lens)
         rows = Rows(batch.seq_lens, seq_lens_kv, batch.num_contexts, batch.num_queries)
         tables = None
+        state = None
         if manager is None:
             place_without_cache(core, rows, batch)
         else:
@@ -114,7 +115,10 @@ class StepTransaction:
             if with_cross is not None and cross_manager is not None:
                 check_encoders(manager.core, cross_manager.core, requests, with_cross.seq_lens_kv)
             part.pages = manager.core.transaction(requests, rows.totals[: rows.num_real], rows.slots[: rows.num_real])
+            if rows.bidirectional is not None:
+                part.pages.note_spans(rows.bidirectional.as_triples())
             part.pages.begin()
+            state = part.pages.state
             tables = manager.core.tables(part.pages.requests, rows.count)
             core.had_given_tables = False
 
@@ -129,7 +133,7 @@ class StepTransaction:
             KVCacheParams(manager is not None, rows.cached[: rows.num_real]),
             batch.bidirectional_spans,
         )
-        core.load(rows, tables, batch.position_ids)
+        core.load(rows, tables, batch.position_ids, state)
         if core.resources.log.stamps is not None:
             core.resources.log.stamps.clear()
 

@@ -119,6 +119,38 @@ def test_buffers_that_a_step_drops_are_not_reused_under_another_stream(backend):
             assert_close(out, bench.expect(ids, [1] * len(ids), *tensors))
 
 
+def prepare_on(side, metadata, table, row, new_tokens, cached):
+    with torch.cuda.stream(side):
+        params = attnmux.KVCacheParams(True, [cached], table, table_rows=[row])
+        metadata.prepare([new_tokens], kv_cache_params=params)
+        return side.record_event()
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("num_metadata", [1, 2])
+def test_the_next_step_is_prepared_on_a_second_stream(backend, num_metadata):
+    """With two metadata objects it overlaps the running step. With one it waits, as the buffers are in use."""
+    bench, side = Bench(backend), torch.cuda.Stream()
+    turns = [make_metadata(bench.cache) for _ in range(num_metadata)]
+    table = torch.arange(64, dtype=torch.int32, device="cuda").view(2, 32)
+    cached = [0, 0]
+    for is_warm in False, True:
+        steps = [(0, 40), (1, 3), (0, 1), (1, 50)]
+        inputs, outputs = [bench.draw(count) for _, count in steps], []
+        torch.cuda.synchronize()
+        for number, (row, count) in enumerate(steps):
+            metadata = turns[number % num_metadata]
+            prepared = prepare_on(side, metadata, table, row, count, cached[row])
+            cached[row] += count
+            if is_warm and number == 1 and num_metadata == 2:
+                prepared.synchronize()
+                assert not torch.cuda.current_stream().query()
+            keep_busy()
+            outputs.append(bench.layer(*inputs[number], metadata))
+        for (row, count), tensors, out in zip(steps, inputs, outputs, strict=True):
+            assert_close(out, bench.expect([row], [count], *tensors))
+
+
 def test_bias_tables_are_ready_for_every_stream():
     device, side = torch.device("cuda", torch.cuda.current_device()), torch.cuda.Stream()
     for table, arguments in (alibi_slopes, (23, 1, 0)), (relative_buckets, (12, 77, True)):
