@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from attnmux import KVCacheManager
 from attnmux.arrays import Ints, IntsLike, as_int, as_ints, indptr, ranges
 from attnmux.device import upload
-from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch
 from attnmux.integrations.transformers.media_prompt import MediaPrompt, read_media_prompt
@@ -59,7 +59,7 @@ class LookAhead:
     """Stands in for a batch with a chunk that begins or ends inside a bidirectional span.
 
     A span's tokens see its end, so it can only be computed whole. The admitted prompt supplies the rest of it. A span
-    that the caller has not finished is then taken back out of the cache, and the next step computes it again.
+    that the caller has not finished is not kept in the cache, and the next step computes it again.
 
     Attributes:
         batch: What to run.
@@ -71,13 +71,17 @@ class LookAhead:
         self.places = places
         self._cache = cache
         self._cut_spans = cut_spans
-        self._progress = [cache.core.notes(cut.request_id)[_NOTE] for cut in cut_spans]
 
-    def take_back(self) -> None:
+    def hold_back(self) -> None:
+        """Call it inside the step, which then commits no span that the caller has not finished."""
+        for cut in self._cut_spans:
+            self._cache.core.keep_only(cut.request_id, cut.span.start)
+
+    def finish(self) -> None:
         """Call it when the step has succeeded."""
-        for cut, progress in zip(self._cut_spans, self._progress, strict=True):
-            self._cache.core.notes(cut.request_id)[_NOTE] = replace(progress, given=cut.given)
-            self._cache.core.take_back(cut.request_id, cut.span.end - cut.span.start)
+        for cut in self._cut_spans:
+            notes = self._cache.core.notes(cut.request_id)
+            notes[_NOTE] = replace(notes[_NOTE], given=cut.given)
 
 
 class Feed:
@@ -112,7 +116,7 @@ class Feed:
         """Call it when the step has succeeded. It lets go of the media that the cache now holds."""
         for piece in self._pieces:
             notes = self._cache.core.notes(piece.request_id)
-            if piece.span.end == notes[_NOTE].end:
+            if self._cache.num_tokens(piece.request_id) >= notes[_NOTE].end:
                 notes[_NOTE] = replace(notes[_NOTE], prompt=None)
 
     def _edit(self, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -193,11 +197,7 @@ class Media:
             )
 
     def look_ahead(self, batch: TokenBatch) -> LookAhead | None:
-        """The batch to run in place of this one, or None if it cuts no bidirectional span.
-
-        Raises:
-            InvalidInputError: It ends inside a span, and the cache could not take that span back.
-        """
+        """The batch to run in place of this one, or None if it cuts no bidirectional span."""
         if not self._has_spans:
             return None
         before = np.zeros_like(batch.lens)
@@ -212,7 +212,6 @@ class Media:
             end = run_end = start + int(batch.lens[row])
             for span in progress.prompt.bidirectional.spans:
                 if span.start < end < span.end:
-                    self._check_can_take_back(request_id, span)
                     cut_spans.append(_CutSpan(request_id, span, end))
                     run_end = span.end
             if cached < start or end < run_end:
@@ -255,13 +254,6 @@ class Media:
     def _progress(self, request_id: RequestId) -> _Progress | None:
         progress: _Progress | None = self._cache.core.notes(request_id).get(_NOTE)
         return progress
-
-    def _check_can_take_back(self, request_id: RequestId, span: Span) -> None:
-        if self._cache.config.max_window_tokens is not None or self._cache.core.has_state:
-            raise UnsupportedError(
-                f"request {request_id!r}: tokens {span.start} to {span.end - 1} see each other. With max_window_tokens "
-                "or recurrent layers, they must come in one step"
-            )
 
 
 def _with_positions(position_ids: Tensor, own: Tensor, piece: _Piece) -> Tensor:
