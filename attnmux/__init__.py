@@ -31,9 +31,10 @@ from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.stats import CacheStats
 from attnmux.metadata.batch import KVCacheParams
-from attnmux.metadata.graphs import DecodeGraphs
+from attnmux.metadata.graphs import DecodeGraphs, StepGraphs
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
+from attnmux.metadata.step import StateSlots
 from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_padded
 from attnmux.ops.merge import merge_states
 from attnmux.parallel.mapping import Mapping
@@ -73,6 +74,8 @@ __all__ = [
     "RotaryScalingType",
     "StarAttention",
     "StarAttentionMetadata",
+    "StateSlots",
+    "StepGraphs",
     "TritonAttention",
     "UnknownBackendError",
     "UnsupportedError",

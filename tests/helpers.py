@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.testing import TOLERANCES, reference_attention, relative_error
+from attnmux.testing import TOLERANCES, Step, reference_attention, relative_error
 
 HOPPER = pytest.param("HOPPER", marks=[pytest.mark.gpu, pytest.mark.hopper])
 GPU_BACKENDS = [HOPPER, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("FLASHINFER", "TRITON", "AUTO"))]
@@ -21,6 +21,12 @@ def make_cache(max_tokens=256, *, page=4, layers=1, kv_heads=2, size=8, dtype=to
 
 def make_metadata(cache=None, **fields):
     return attnmux.AttentionMetadata(max_num_requests=256, max_num_tokens=8192, kv_cache_manager=cache, **fields)
+
+
+def has_spans_in_contexts(scenario):
+    """Star's blocks would cut those."""
+    rows = [row for event in scenario.events if isinstance(event, Step) for row in event.rows]
+    return any(row.spans and row.kind == "context" for row in rows)
 
 
 class Bench:

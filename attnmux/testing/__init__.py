@@ -11,7 +11,7 @@ from attnmux.testing.checks import ConformanceError
 from attnmux.testing.oracle import TOLERANCES, reference_attention, relative_error
 from attnmux.testing.random_cases import random_scenario
 from attnmux.testing.runner import run_scenario
-from attnmux.testing.spec import Fill, Fork, Free, Layer, Reorder, Rewind, Row, Scenario, Step
+from attnmux.testing.spec import Fill, Fork, Free, Layer, Reorder, Rewind, Row, Scenario, Step, Swap
 
 __all__ = [
     "TOLERANCES",
@@ -25,6 +25,7 @@ __all__ = [
     "Row",
     "Scenario",
     "Step",
+    "Swap",
     "random_scenario",
     "reference_attention",
     "relative_error",

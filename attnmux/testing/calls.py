@@ -32,6 +32,8 @@ def build_layers(factory: LayerFactory, index: int, layer: Layer) -> BackendLaye
         "sink_token_length": layer.sink_tokens,
         "attention_chunk_size": layer.chunk,
         "batch_invariant": layer.batch_invariant or None,
+        "v_head_dim": layer.v_head_dim,
+        "kv_source_layer": layer.kv_source,
     }
     options = {name: value for name, value in options.items() if value is not None}
 
@@ -43,7 +45,7 @@ def build_layers(factory: LayerFactory, index: int, layer: Layer) -> BackendLaye
         return BackendLayers(context=both, generation=both)
     return BackendLayers(
         context=build(layer.heads, layer.mla.qk_nope_head_dim + layer.mla.qk_rope_head_dim),
-        generation=build(*layer.cache_shape),
+        generation=build(1, layer.cache_shape.key_size),
     )
 
 
@@ -79,9 +81,13 @@ class LayerCall:
         """The arguments that are tensors, by name."""
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
 
+    def copy_tensors(self) -> dict[str, Tensor]:
+        """Copies of those, which show later whether `forward` changed one."""
+        return {name: tensor.clone() for name, tensor in self.tensors().items()}
+
 
 class Graph:
-    """Captures `calls` once, on padding alone. A CPU has no graphs, so there a replay makes the calls again."""
+    """Captures `calls` once. A CPU has no graphs, so there a replay makes the calls again."""
 
     def __init__(self, calls: Sequence[LayerCall], metadata: AttentionMetadata, device: torch.device) -> None:
         self.calls = calls

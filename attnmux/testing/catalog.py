@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import torch
 
 from attnmux.errors import InvalidInputError
+from attnmux.testing.architectures import architecture_scenarios
 from attnmux.testing.models import model_scenarios
 from attnmux.testing.parts import (
     ALIBI,
@@ -17,12 +18,14 @@ from attnmux.testing.parts import (
     INT8,
     LATENT_FP8,
     RELATIVE,
+    TINY_MLA,
     decode,
     deepseek,
     fills,
     prefill,
     rotary,
 )
+from attnmux.testing.serving import serving_scenarios
 from attnmux.testing.spec import Event, Fill, Fork, Free, Layer, Rewind, Row, Scenario, Step, Tables
 
 
@@ -53,6 +56,8 @@ def scenarios(size: Literal["full", "small", "tiny"] = "small") -> list[Scenario
         _options_on_every_path,
         _kinds_of_decode,
         _traps,
+        serving_scenarios,
+        architecture_scenarios,
     )
     return [scenario for family in families for scenario in family(size == "full")]
 
@@ -78,7 +83,11 @@ def _dense(full: bool) -> Iterator[Scenario]:
             )
         for attention, cache in itertools.product(("self", "cross"), ("fp16", "fp8")):
             cross = attention == "cross"
-            variant = replace(layer, quant=FP8 if cache == "fp8" else None, mask="full" if cross else "causal")
+            variant = layer
+            if cache == "fp8":
+                variant = replace(variant, quant=FP8)
+            if cross:
+                variant = replace(variant, mask="full")
             yield replace(
                 base,
                 name=f"inflight-{attention}-{cache}-{pages}pages",
@@ -278,3 +287,10 @@ def _tiny() -> Iterator[Scenario]:
     odd = Layer(3, 1, 24, quant=INT8, position=rotary(8, "rope_gptj"), qkv_bias=True, layout="fused")
     yield replace(base, name="tiny-int8-odd-sizes", layers=(odd,), dtype=torch.float16, page_size=5, tables="device")
     yield replace(base, name="tiny-graph", layers=(layer,), dtype=torch.float16, graph_batch=3)
+
+    image = (Fill(1, 21), Step((Row(0, 19, "query", spans=((3, 12),)), Row(1))), decode(2))
+    narrow = replace(layer, v_head_dim=8, window=6)
+    readers = (narrow, replace(narrow, kv_source=0))
+    yield replace(base, name="tiny-any-batch", layers=readers, events=image, graph_batch=3, graph_tokens=24)
+    latent = Layer(2, mla=TINY_MLA, position=rotary(8, "rope_gptj"), window=9)
+    yield replace(base, name="tiny-mla", layers=(latent,))

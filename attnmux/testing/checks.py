@@ -38,11 +38,21 @@ class Checks:
         self._scenario = scenario
         self._checks: list[_Check] = []
 
-    def result(self, where: str, call: LayerCall, result: Result, expected: Expected, dtype: torch.dtype) -> None:
-        """Checks a call's outputs, which must have `dtype` and be 0 for a graph's padding, and its LSE."""
+    def result(
+        self,
+        where: str,
+        call: LayerCall,
+        result: Result,
+        expected: Expected,
+        dtype: torch.dtype,
+        *,
+        has_dummy_rows: bool,
+    ) -> None:
+        """Checks a call's LSE and outputs. These must have `dtype`, and be 0 for padding that is not dummy rows."""
         tokens = len(call.arguments["q"])
         real_tokens, heads = expected.lse.shape
         padded = torch.nn.functional.pad(expected.out, (0, 0, 0, tokens - real_tokens))
+        checked = slice(real_tokens if has_dummy_rows else tokens)
         outputs = {
             "output": result.out,
             "output of a second call": result.again,
@@ -51,7 +61,8 @@ class Checks:
         for what, out in outputs.items():
             if out is not None:
                 self._require_type(where, what, out, padded.shape, dtype)
-                self._checks.append(_Check(where, what, output_error(out, padded), TOLERANCES[dtype], is_output=True))
+                error = output_error(out[checked], padded[checked])
+                self._checks.append(_Check(where, what, error, TOLERANCES[dtype], is_output=True))
         self._require_type(where, "log-sum-exp", result.lse, (tokens, heads), torch.float32)
         error = lse_error(result.lse[:real_tokens], expected.lse)
         self._checks.append(_Check(where, "log-sum-exp", error, TOLERANCES[self._scenario.dtype]))

@@ -18,7 +18,8 @@ from attnmux import AttnmuxError, UnsupportedError, available_backends, get_atte
 from attnmux.device import resolve_device
 from attnmux.testing.calls import LayerFactory
 from attnmux.testing.checks import ConformanceError
-from attnmux.testing.random_cases import Space, random_scenario
+from attnmux.testing.dice import Space
+from attnmux.testing.random_cases import random_scenario
 from attnmux.testing.runner import run_scenario
 
 OUTCOMES = ("passed", "refused", "failed")

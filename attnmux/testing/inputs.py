@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux import CustomAttentionMask, MLAParams, PredefinedAttentionMask
+from attnmux import AttentionInputType, CustomAttentionMask, MLAParams, PredefinedAttentionMask
 from attnmux.testing.pages import bits
 from attnmux.testing.reference import Inputs, ReferenceLayer
-from attnmux.testing.spec import Row
+from attnmux.testing.spec import Row, num_tokens
 
 _RELATIVE_BUCKETS = 32
 _ROTATION_NOISE = 4e-6  # This covers several float32 roundings of the largest values drawn.
@@ -41,7 +41,10 @@ class InputSource:
         self._sinks: Tensor | None = None
         self._relative_bias: Tensor | None = None
         if layer.qkv_bias:
-            self._qkv_bias = self._normal((layer.heads + 2 * layer.kv_heads) * layer.head_dim) / 2
+            width = layer.heads * layer.head_dim
+            if layer.kv_source is None:
+                width += layer.kv_heads * (layer.head_dim + layer.cache_shape.value_size)
+            self._qkv_bias = self._normal(width) / 2
         if layer.sinks:
             self._sinks = self._normal(layer.heads).float() + 2  # They must be large to weigh on long rows.
         if layer.position is not None and layer.position.type == "relative":
@@ -54,17 +57,16 @@ class InputSource:
 
     def history(self, tokens: int) -> Tensor:
         """Draws the cache's entries for so many tokens."""
-        keys_and_values = 1 if self._layer.mla else 2
-        return self._reference.store(self._normal(tokens, keys_and_values, *self._layer.cache_shape))
+        shape = self._layer.cache_shape
+        return self._reference.store(self._normal(tokens, shape.kv_heads, shape.key_size + shape.value_size))
 
-    def draw(self, rows: Sequence[Row], position_ids: Tensor | None = None) -> Inputs:
-        """Draws the tensors of one call. Under MLA, the rows must all be of one phase."""
+    def draw(self, rows: Sequence[Row], phase: AttentionInputType, position_ids: Tensor | None = None) -> Inputs:
+        """Draws the tensors of one call. Under MLA, any `phase` but the contexts' is the generation layer's."""
         layer = self._layer
-        tokens = sum(row.tokens for row in rows)
+        tokens = num_tokens(rows)
         if layer.mla is None:
-            k, v = self._normal(2, sum(row.new_keys for row in rows), layer.kv_heads, layer.head_dim)
-            inputs = Inputs(self._normal(tokens, layer.heads, layer.head_dim), k, v)
-        elif rows and rows[0].kind == "context":
+            inputs = self._draw_qkv(rows)
+        elif phase == AttentionInputType.context_only:
             inputs = self._draw_mla_context(layer.mla, tokens)
         else:
             inputs = self._draw_mla_generation(layer.mla, tokens)
@@ -72,6 +74,9 @@ class InputSource:
         inputs.qkv_bias = self._qkv_bias
         inputs.sinks = self._sinks
         inputs.relative_bias = self._relative_bias
+        if layer.own_angles and layer.position is not None and layer.position.rope is not None:
+            angles = self._normal(tokens, layer.position.rope.dim // 2).float() * math.tau
+            inputs.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
         if layer.mask == "custom":
             inputs.masks = [self._draw_mask(row) for row in rows]
         if rows and layer.rotates and layer.cache_dtype(self._dtype).itemsize == 1:
@@ -103,6 +108,7 @@ class InputSource:
             "relative_attention_bias": inputs.relative_bias,
             "qkv_bias": inputs.qkv_bias,
             "out_scale": self._out_scale(),
+            "use_bidirectional_spans": None if layer.uses_spans else False,
         }
         arguments |= {name: value for name, value in optional.items() if value is not None}
         if layer.own_output:
@@ -113,22 +119,31 @@ class InputSource:
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.float32).to(self._dtype)
 
+    def _draw_qkv(self, rows: Sequence[Row]) -> Inputs:
+        layer = self._layer
+        inputs = Inputs(self._normal(num_tokens(rows), layer.heads, layer.head_dim))
+        if layer.kv_source is None:
+            num_keys = sum(row.new_keys for row in rows)
+            inputs.k = self._normal(num_keys, layer.kv_heads, layer.head_dim)
+            inputs.v = self._normal(num_keys, layer.kv_heads, layer.cache_shape.value_size)
+        return inputs
+
     def _draw_mla_context(self, mla: MLAParams, tokens: int) -> Inputs:
         heads = self._layer.heads
         q, k = self._normal(2, tokens, heads, mla.qk_nope_head_dim + mla.qk_rope_head_dim)
         v = self._normal(tokens, heads, mla.v_head_dim)
-        return Inputs(q, k, v, latent=self._normal(tokens, *self._layer.cache_shape))
+        return Inputs(q, k, v, latent=self._normal(tokens, 1, self._layer.cache_shape.key_size))
 
     def _draw_mla_generation(self, mla: MLAParams, tokens: int) -> Inputs:
         layer = self._layer
         return Inputs(
-            self._normal(tokens, layer.heads, layer.cache_shape.head_dim),
-            latent=self._normal(tokens, *layer.cache_shape),
+            self._normal(tokens, layer.heads, layer.cache_shape.key_size),
+            latent=self._normal(tokens, 1, layer.cache_shape.key_size),
             q_pe=self._normal(tokens, layer.heads, mla.qk_rope_head_dim),
         )
 
     def _draw_mask(self, row: Row) -> Tensor:
-        keys = len(self._reference.history.get(row.request, ())) + row.new_keys
+        keys = self._reference.num_cached(row) + row.new_keys
         mask = self._normal(row.tokens, keys) > -0.25
         mask[2::7] = False  # Some queries see nothing.
         return mask
@@ -139,10 +154,10 @@ class InputSource:
         if keys is None:
             return
         while True:
-            rotated = self._reference.entries(rows, inputs)[:, :1]
+            rotated = self._reference.entries(rows, inputs)
             below = self._reference.store(rotated - _ROTATION_NOISE)
             above = self._reference.store(rotated + _ROTATION_NOISE)
-            on_an_edge = (bits(below) != bits(above))[:, 0]
+            on_an_edge = (bits(below) != bits(above))[..., : keys.shape[2]]
             if not on_an_edge.any():
                 return
             keys.copy_(torch.where(on_an_edge, self._normal(*keys.shape), keys))
@@ -165,6 +180,8 @@ class InputSource:
             arguments["latent_cache"] = arrange(inputs.latent).flatten(1)
         if inputs.q_pe is not None:
             arguments["q_pe"] = arrange(inputs.q_pe).flatten(1).unflatten(1, inputs.q_pe.shape[1:])
+        if inputs.cos_sin is not None:
+            arguments["rotary_cos_sin"] = arrange(inputs.cos_sin[:, None]).flatten(1)
         return arguments
 
     def _arrange(self, parts: Sequence[Tensor], padded_tokens: int) -> Tensor:
@@ -197,7 +214,7 @@ class InputSource:
     def _value_size(self, inputs: Inputs) -> int:
         mla = self._layer.mla
         if mla is None:
-            return self._layer.head_dim
+            return self._layer.cache_shape.value_size
         if inputs.v is None:
             return mla.kv_lora_rank
         return mla.v_head_dim

@@ -1,7 +1,7 @@
 """Attention for one row, densely in float64, and how a result is judged against it. No backend shares this code."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ def reference_attention(
     soft_cap: float | None = None,
     bias: Callable[[Tensor], Tensor] | None = None,
     sinks: Tensor | None = None,
+    spans: Sequence[tuple[int, int]] = (),
 ) -> tuple[Tensor, Tensor]:
     """Attends one request's queries over its keys. The query at `t` sees the key at `s` if every rule allows it.
 
@@ -48,6 +49,7 @@ def reference_attention(
         soft_cap: Turns a logit `x` into `soft_cap * tanh(x / soft_cap)`.
         bias: Maps the distances `s - t` to a `[heads, queries, keys]` bias on the logits.
         sinks: One more logit for each head, which has no value.
+        spans: The starts and ends of runs of positions. Within each, the causal rule and the window hide no later key.
 
     Returns:
         The output, `[queries, heads, value size]`, and the log-sum-exp (LSE), `[queries, heads]`, both in float64.
@@ -77,12 +79,17 @@ def reference_attention(
         if bias is not None:
             logits += bias(s - t)
 
+        distance = (t - s).abs()
         if mask is not None:
             logits.masked_fill_(~mask[part], -math.inf)
         elif causal:
-            logits.masked_fill_(s > t, -math.inf)
+            is_hidden = s > t
+            for first, end in spans:
+                is_hidden &= (t < first) | (s >= end)
+            logits.masked_fill_(is_hidden, -math.inf)
+            distance = t - s
         if window is not None:
-            logits.masked_fill_(((t - s).abs() >= window - sink_tokens) & (s >= sink_tokens), -math.inf)
+            logits.masked_fill_((distance >= window - sink_tokens) & (s >= sink_tokens), -math.inf)
         if chunk is not None:
             logits.masked_fill_(s // chunk != t // chunk, -math.inf)
         if star is not None:

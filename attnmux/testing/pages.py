@@ -1,19 +1,33 @@
 """A scenario's cache: shuffled pages, NaN wherever no token lives, and block tables of its own where it asks."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attnmux import CacheType, KvCacheConfig, KVCacheManager, KVCacheParams, Mapping
 from attnmux.arrays import Ints, ceil_div
 from attnmux.device import upload
-from attnmux.testing.spec import Event, Fork, Free, Reorder, Rewind, Row, Scenario, Step, follow, follow_lengths
+from attnmux.testing.spec import (
+    Event,
+    Fork,
+    Free,
+    Reorder,
+    Rewind,
+    Row,
+    Scenario,
+    Step,
+    Swap,
+    follow,
+    follow_lengths,
+    num_tokens,
+)
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SPARE_PAGES = 2
+_SPARE_PAGES = 3
 _MOST_SHUFFLED_PAGES = 1024
 
 
@@ -23,10 +37,12 @@ def bits(tensor: Tensor) -> Tensor:
 
 
 class Demand(NamedTuple):
-    """The most that a scenario ever asks of its cache."""
+    """The most that a scenario ever asks of its cache and its metadata."""
 
     pages: int  # This counts a shared page once for each request.
     longest_request: int
+    rows: int
+    tokens: int  # These are a step's, like the rows.
 
 
 def peak_demand(scenario: Scenario) -> Demand:
@@ -38,11 +54,12 @@ def peak_demand(scenario: Scenario) -> Demand:
         follow_lengths(event, lengths)
         pages = max(pages, sum(ceil_div(length, scenario.page_size) for length in lengths.values()))
         longest = max(longest, max(lengths.values(), default=0))
-    return Demand(pages, longest)
+    batches = [event.rows for event in scenario.events if isinstance(event, Step)]
+    return Demand(pages, longest, max(map(len, batches), default=0), max(map(num_tokens, batches), default=0))
 
 
 class Changes(NamedTuple):
-    """What a step did to one layer's pool."""
+    """What a step did to one layer's pools."""
 
     written: Tensor  # The bits in the slots of the step's new tokens.
     strayed: Tensor  # Whether any other slot changed.
@@ -65,12 +82,16 @@ class Pages:
         self._device = device
         self._page_size = scenario.page_size
         self._own_tables: dict[int, list[int]] = {}
-        self._allocation_order = rng.permutation(num_pages)
+        self._rng = rng
+        self._dummy_page, *self._allocation_order = rng.permutation(num_pages).tolist()
+        self._table_height = 2 * max(demand.rows, scenario.graph_batch or 0) + 1
+        self._table_width = ceil_div(demand.longest_request, scenario.page_size) + 1 + scenario.draft_tokens
+        self._lasting_table: Tensor | None = None
         if self.managed:
             self._shuffle_free_pages(num_pages, rng)
 
     def apply(self, event: Event) -> None:
-        """Carries out a fork, a reorder, a rewind or a free."""
+        """Carries out a fork, a reorder, a rewind, a free or a swap."""
         follow_lengths(event, self.lengths)
         if not self.managed:
             follow(event, self._own_tables, lambda table, _: table)
@@ -86,6 +107,9 @@ class Pages:
                 self.cache.rewind(request, tokens)
             case Free(request):
                 self.cache.free(request)
+            case Swap(request):
+                self.cache.swap_out(request)
+                self.cache.swap_in(request)
 
     def fill(self, request: int, histories: dict[int, Tensor]) -> None:
         """Starts a request with the given entries for each layer."""
@@ -98,40 +122,50 @@ class Pages:
         for layer, history in histories.items():
             slots = self._slots(request, layer, 0, tokens)
             kept = np.flatnonzero(slots >= 0)
-            self._pool(layer)[self._index(slots[kept])] = bits(history)[upload(kept, self._device)]
+            entries = bits(history)[upload(kept, self._device)]
+            pools = self._pools(layer)
+            parts = entries.split([pool.shape[3] for pool in pools], 2)
+            for pool, part in zip(pools, parts, strict=True):
+                pool[self._index(slots[kept])] = part
 
-    def own_params(self, rows: Sequence[Row]) -> KVCacheParams:
+    def own_params(self, rows: Sequence[Row], num_dummy_rows: int) -> KVCacheParams:
         """Makes room for the rows in this class's own tables, and gives these in the form that the scenario names."""
         tables = [self._grow_own_table(row.request, row.new_keys) for row in rows]
-        block_ids: Any = tables
-        if self._scenario.tables != "lists":
-            # What lies past a row's length must be ignored, even if it names no page.
-            width = max(map(len, tables)) + 1
-            block_ids = np.array([table + [-1] * (width - len(table)) for table in tables], np.int32)
-        if self._scenario.tables == "device":
-            block_ids = upload(block_ids, self._device)
         cached = [self.lengths.get(row.request, 0) for row in rows]
-        return KVCacheParams(use_cache=True, num_cached_tokens_per_seq=cached, block_ids_per_seq=block_ids)
+        params = KVCacheParams(num_cached_tokens_per_seq=cached + [0] * num_dummy_rows)
+        if num_dummy_rows:
+            params.dummy_page = self._dummy_page
+            tables += [[self._dummy_page] * (1 + self._scenario.draft_tokens)] * num_dummy_rows
+        if self._scenario.table_rows:
+            places = self._rng.permutation(self._table_height)[: len(tables)].tolist()
+            by_place = dict(zip(places, tables, strict=True))
+            tables = [by_place.get(place, []) for place in range(self._table_height)]
+            params.table_rows = places
+        params.block_ids_per_seq = self._in_named_form(tables)
+        return params
 
     def poison(self, layer: int) -> Tensor:
-        """Puts NaN (127 for INT8) in every slot that holds no token, and returns a copy of the pool."""
-        pool = self._pool(layer)
-        unused = np.ones(len(pool) * self._page_size, np.bool_)
+        """Puts NaN (127 for INT8) in every slot that holds no token, and returns a copy of the layer's entries."""
+        pools = self._pools(layer)
+        unused = np.ones(len(pools[0]) * self._page_size, np.bool_)
         for request, length in self.lengths.items():
             slots = self._slots(request, layer, 0, length)
             unused[slots[slots >= 0]] = False
-        nan_bits = torch.iinfo(pool.dtype).max
-        pool.masked_fill_(upload(unused, self._device).view(-1, 1, self._page_size, 1, 1), nan_bits)
-        return pool.clone()
+        is_unused = upload(unused, self._device).view(-1, self._page_size, 1, 1)
+        for pool in pools:
+            pool.masked_fill_(is_unused, torch.iinfo(pool.dtype).max)
+        return torch.cat(pools, 3)
 
     def changes(self, layer: int, rows: Sequence[Row], before: Tensor) -> Changes:
-        """Compares a pool with the copy that `poison` returned, which this overwrites."""
-        pool = self._pool(layer)
+        """Compares a layer's entries with the copy that `poison` returned, which this overwrites."""
+        after = torch.cat(self._pools(layer), 3)
         slots = [self._slots(row.request, layer, self.lengths.get(row.request, 0), row.new_keys) for row in rows]
         index = self._index(np.concatenate(slots))
-        written = pool[index]
+        written = after[index]
         before[index] = written
-        return Changes(written, strayed=(pool != before).any())
+        if self._scenario.dummy_rows and not self.managed:
+            before[self._dummy_page] = after[self._dummy_page]
+        return Changes(written, strayed=(after != before).any())
 
     def commit(self, rows: Sequence[Row]) -> None:
         """Counts the tokens of a step that has ended."""
@@ -148,39 +182,60 @@ class Pages:
         table = list(self._own_tables.pop(request, []))
         length = self.lengths.get(request, 0)
         held_by_others = {page for other in self._own_tables.values() for page in other}
-        in_use = np.isin(self._allocation_order, [*held_by_others, *table])
-        free = iter(self._allocation_order[~in_use].tolist())
+        in_use = held_by_others.union(table)
+        free = (page for page in self._allocation_order if page not in in_use)
         writes_to_last_page = tokens > 0 and length % self._page_size > 0
         if writes_to_last_page and table[-1] in held_by_others:
             copy = next(free)
-            for layer in self._scenario.attention_layers:
-                pool = self._pool(layer)
-                pool[copy] = pool[table[-1]]
+            for layer in self._scenario.storing_layers:
+                for pool in self._pools(layer):
+                    pool[copy] = pool[table[-1]]
             table[-1] = copy
         while len(table) * self._page_size < length + tokens:
             table.append(next(free))
         self._own_tables[request] = table
         return table
 
-    def _pool(self, layer: int) -> Tensor:
-        pool = self.cache.get_buffers(layer)
-        if pool is None:
+    def _in_named_form(self, tables: list[list[int]]) -> list[list[int]] | NDArray[np.int32] | Tensor:
+        if self._scenario.tables == "lists":
+            return tables
+        # What lies past a row's length must be ignored, even if it names no page.
+        width = self._table_width if self._scenario.table_rows else max(map(len, tables)) + 1
+        array = np.array([table + [-1] * (width - len(table)) for table in tables], np.int32)
+        if self._scenario.tables == "host":
+            return array
+        on_device = upload(array, self._device)
+        if not self._scenario.table_rows:
+            return on_device
+        if self._lasting_table is None:
+            self._lasting_table = torch.empty_like(on_device)
+        return self._lasting_table.copy_(on_device)
+
+    def _pools(self, layer: int) -> list[Tensor]:
+        """The bits of the keys and, except under MLA, of the values, each as `[pages, page_size, kv_heads, size]`."""
+        pools = self.cache.get_kv_buffers(layer)
+        if pools is None:
             raise LookupError(f"the cache has no pool for layer {layer}")
-        return bits(pool)
+        return [bits(pool) for pool in pools if pool is not None]
+
+    def _table(self, request: int, layer: int) -> Sequence[int]:
+        if self.managed:
+            return self.cache.get_batch_cache_indices([request], layer)[0]
+        return self._own_tables[request]
 
     def _slots(self, request: int, layer: int, start: int, count: int) -> Ints:
         """`page * page_size + offset` for each token. It is negative where the page was released."""
         if not count:
             return np.zeros(0, np.int64)
-        table = self.cache.get_batch_cache_indices([request], layer)[0] if self.managed else self._own_tables[request]
-        page, offset = np.divmod(np.arange(start, start + count), self._page_size)
-        slots: Ints = np.array(table, np.int64)[page] * self._page_size + offset
+        table = np.array(self._table(request, layer), np.int64)
+        page_indices, offsets = np.divmod(np.arange(start, start + count), self._page_size)
+        slots: Ints = table[page_indices] * self._page_size + offsets
         return slots
 
-    def _index(self, slots: Ints) -> tuple[Tensor, slice, Tensor]:
-        """Selects slots in a pool of `[pages, keys and values, page_size, kv_heads, head_dim]`."""
-        page, offset = upload(np.stack(np.divmod(slots, self._page_size)), self._device)
-        return page, slice(None), offset
+    def _index(self, slots: Ints) -> tuple[Tensor, Tensor]:
+        """Selects slots in a pool, by their pages and their places in those."""
+        pages, offsets = np.divmod(slots, self._page_size)
+        return upload(pages, self._device), upload(offsets, self._device)
 
 
 def _build_cache(
@@ -199,12 +254,15 @@ def _build_cache(
         cache_type = CacheType.CROSS
     else:
         cache_type = CacheType.SELF
+    shapes = [layer.cache_shape if layer and layer.kv_source is None else None for layer in scenario.layers]
+    value_sizes = [shape.value_size if shape else None for shape in shapes]
     return KVCacheManager(
         config,
         cache_type,
         num_layers=len(scenario.layers),
-        num_kv_heads=[layer.cache_shape.kv_heads if layer else None for layer in scenario.layers],
-        head_dim=first.cache_shape.head_dim,
+        num_kv_heads=[shape.kv_heads if shape else None for shape in shapes],
+        head_dim=[shape.key_size if shape else None for shape in shapes],
+        v_head_dim=None if first.mla else value_sizes,
         tokens_per_block=scenario.page_size,
         dtype=first.cache_dtype(scenario.dtype),
         max_seq_len=max(longest_request, 1 + scenario.draft_tokens) if scenario.graph_batch else None,

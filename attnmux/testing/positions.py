@@ -25,18 +25,21 @@ def rotate(x: Tensor, rope: RopeParams, is_neox: bool, positions: Tensor, length
     Returns:
         A rotated float64 copy of `x`.
     """
-    half = rope.dim // 2
-    pair_positions = positions[upload(np.array(_axes(rope)), x.device)].T
-    turn = _turns(rope, pair_positions, lengths)[:, None]
+    axes = upload(np.array(_axes(rope)), x.device)
+    return turn(x, _turns(rope, positions[axes].T, lengths), is_neox)
 
+
+def turn(x: Tensor, turns: Tensor, is_neox: bool) -> Tensor:
+    """Multiplies the leading pairs of each head by `[tokens, pairs]` complex numbers, in a float64 copy of `x`."""
+    pairs = turns.shape[1]
     if is_neox:
-        real = slice(0, half)
-        imaginary = slice(half, rope.dim)
+        real = slice(0, pairs)
+        imaginary = slice(pairs, 2 * pairs)
     else:
-        real = slice(0, rope.dim, 2)
-        imaginary = slice(1, rope.dim, 2)
+        real = slice(0, 2 * pairs, 2)
+        imaginary = slice(1, 2 * pairs, 2)
     result = x.to(torch.float64, copy=True)
-    turned = torch.complex(result[..., real], result[..., imaginary]) * turn
+    turned = torch.complex(result[..., real], result[..., imaginary]) * turns[:, None]
     result[..., real] = turned.real
     result[..., imaginary] = turned.imag
     return result
@@ -48,8 +51,8 @@ def _axes(rope: RopeParams) -> list[int]:
     if not rope.mrope_interleaved:
         return [0] * time + [1] * height + [2] * width
     axes = []
-    for turn in range(rope.dim // 2):
-        axes += [0, 1 if turn < height else 0, 2 if turn < width else 0]
+    for triple in range(rope.dim // 2):
+        axes += [0, 1 if triple < height else 0, 2 if triple < width else 0]
     return axes[: rope.dim // 2]
 
 

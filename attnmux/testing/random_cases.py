@@ -1,16 +1,14 @@
-"""Draws a whole scenario from a seed: layers, options, batches, and what happens between the steps.
+"""Draws a whole scenario from a seed: how it is run, its batches, and what happens between the steps.
 
-Bug reports name a scenario by its seed, so the order of the draws must not change.
+Bug reports name a scenario by its seed and the version, since a new kind of draw changes what each seed gives.
 """
 
-import random
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from itertools import pairwise
 
-import torch
-
-from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams
-from attnmux.testing.parts import ALIBI, FP8, INT8, LATENT_FP8, RELATIVE, deepseek, rotary
+from attnmux.testing.dice import Dice, Space
+from attnmux.testing.parts import ALIBI, nested_forks
+from attnmux.testing.random_layers import Model, random_model
 from attnmux.testing.spec import (
     KINDS,
     Event,
@@ -18,56 +16,20 @@ from attnmux.testing.spec import (
     Fork,
     Free,
     Kind,
-    Layer,
-    Layout,
-    Mask,
     Reorder,
     Rewind,
     Row,
     Scenario,
     Step,
+    Swap,
     Tables,
     follow_lengths,
     kind_order,
 )
 
-Space: TypeAlias = Literal["all", "few", "tiny"]
-
-_T = TypeVar("_T")
-
-
-class _Variant(NamedTuple):
-    """The choices that select a compiled kernel. A window of 1 stands for any, whose size is drawn later."""
-
-    layer: Layer
-    dtype: torch.dtype
-    page_size: int
-
-
-_SATURATING_FP8 = FP8.model_copy(update={"k_scale": 0.003, "v_scale": 0.7})
-_TWO_SIDED = RELATIVE.model_copy(update={"bidirectional": True})
-_SMALL_MLA = MLAParams(q_lora_rank=None, kv_lora_rank=96, qk_rope_head_dim=64, qk_nope_head_dim=32, v_head_dim=48)
-
-# In these lists, a value that is repeated is drawn more often.
-_FEW_VARIANTS = [
-    _Variant(Layer(8, 2), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2), torch.bfloat16, page_size=16),
-    _Variant(Layer(5, 1, 64), torch.float16, page_size=5),
-    _Variant(Layer(2, 2, 256), torch.bfloat16, page_size=1),
-    _Variant(Layer(8, 2, window=1), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2, window=1), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2, quant=FP8), torch.float16, page_size=16),
-    _Variant(Layer(8, 2, soft_cap=3.0), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2, position=ALIBI), torch.bfloat16, page_size=16),
-    _Variant(Layer(3, 1, 80, quant=INT8), torch.float16, page_size=16),
-    _Variant(Layer(4, 2, 32, position=RELATIVE, window=1), torch.float32, page_size=16),
-    _Variant(deepseek(16), torch.bfloat16, page_size=16),
-    _Variant(deepseek(16, LATENT_FP8), torch.bfloat16, page_size=16),
-]
-_TABLES: list[Tables] = ["manager", "manager", "manager", "lists", "host", "device"]
-_SELF_MASKS: list[Mask] = ["causal", "causal", "causal", "causal", "full", "causal", "custom"]
-_CROSS_MASKS: list[Mask] = ["full", "full", "custom"]
-_LAYOUTS: list[Layout] = ["flat", "heads", "strided", "fused"]
+# A value that is repeated is drawn more often.
+_TABLES: list[Tables] = ["manager", "manager", "manager", "manager", "lists", "host", "device"]
+_IDS_PER_STEP = 100  # New requests take their ids from a range of each step's own.
 
 
 def random_scenario(seed: int, space: Space = "all") -> Scenario:
@@ -81,212 +43,151 @@ def random_scenario(seed: int, space: Space = "all") -> Scenario:
     Returns:
         The scenario, whose name states the seed.
     """
-    return _Draw(seed, space).scenario()
+    dice = Dice(seed, space)
+    model = random_model(dice)
+    scenario = _without_events(dice, model, seed)
+    return replace(scenario, events=_Traffic(dice, scenario, model.cross).events())
 
 
-class _Draw(random.Random):
-    """A random generator that also draws the parts of a scenario."""
+def _without_events(dice: Dice, model: Model, seed: int) -> Scenario:
+    layers = [layer for layer in model.layers if layer is not None]
+    first = layers[0]
+    needs_cache = any(layer.quant or layer.mla or layer.kv_source is not None for layer in layers)
+    cached = needs_cache or dice.chance(0.9)
+    tables = dice.choice(_TABLES)
+    block = dice.length() + 3
+    tp_size = dice.choice([1, 1, 3]) if first.position == ALIBI else 1
+    scenario = Scenario(
+        f"seed {seed}",
+        model.layers,
+        events=(),
+        dtype=model.dtype,
+        page_size=model.page_size,
+        cached=cached,
+        tables=tables,
+        draft_tokens=dice.choice([0, 0, 2]),
+        star=(block, dice.choice([0, block, dice.randint(0, block)])),
+        release_pages=any(layer.window for layer in layers) and tables == "manager" and dice.chance(0.5),
+        position_ids=first.rotates and dice.chance(0.25),
+        by_phase=dice.chance(0.1),
+        tp_size=tp_size,
+        tp_rank=dice.randrange(tp_size),
+        repeat=dice.chance(0.3),
+        seed=seed,
+        run_ahead=dice.chance(0.3),
+        one_call=dice.chance(0.6),
+        table_rows=dice.chance(0.4),
+    )
+    if not cached or dice.chance(0.5):
+        return scenario
+    scenario = replace(scenario, late_capture=dice.chance(0.5))
+    if dice.chance(0.5):
+        return replace(scenario, graph_batch=dice.choice([1, 3, 8, 16]), dummy_rows=dice.chance(0.4))
+    tokens = dice.choice([8, 40] if dice.tiny else [16, 64, 200, 1000])
+    return replace(scenario, graph_batch=dice.choice([3, 8, 20]), graph_tokens=tokens)
 
-    def __init__(self, seed: int, space: Space) -> None:
-        super().__init__(seed)
-        self._seed = seed
-        self._few = space == "few"
-        self._tiny = space == "tiny"
-        self._longest = 20 if self._tiny else self.choice([20, 80, 80, 400])
 
-    def scenario(self) -> Scenario:
-        variant = self.choice(_FEW_VARIANTS) if self._few else self._variant()
-        may_be_cross = not (variant.layer.mla or variant.layer.position or variant.layer.window)
-        cross = may_be_cross and self._chance(0.15)
-        layer = self._with_call_options(variant.layer, cross)
-        if not layer.mla:
-            layer = self._with_scale_rope_and_bias(layer, cross)
-        layers = self._stack(layer)
-        cached = bool(layer.quant or layer.mla) or self._chance(0.9)
-        tables = self.choice(_TABLES)
-        block = self._length() + 3
-        tp_size = self.choice([1, 1, 3]) if layer.position == ALIBI else 1
-        scenario = Scenario(
-            f"seed {self._seed}",
-            layers,
-            events=(),
-            dtype=variant.dtype,
-            page_size=variant.page_size,
-            cached=cached,
-            tables=tables,
-            graph_batch=self._maybe(0.3 if cached else 0, 1, 3, 8),
-            draft_tokens=self.choice([0, 0, 2]),
-            star=(block, self.choice([0, block, self.randint(0, block)])),
-            release_pages=bool(layer.window) and tables == "manager" and self._chance(0.5),
-            position_ids=layer.rotates and self._chance(0.25),
-            by_phase=self._chance(0.1),
-            tp_size=tp_size,
-            tp_rank=self.randrange(tp_size),
-            repeat=self._chance(0.3),
-            seed=self._seed,
-        )
-        return replace(scenario, events=self._events(scenario, cross))
+class _Traffic:
+    """Draws a scenario's events, and follows the requests' lengths through them."""
 
-    def _chance(self, probability: float) -> bool:
-        return self.random() < probability
+    def __init__(self, dice: Dice, scenario: Scenario, cross: bool) -> None:
+        self._dice = dice
+        self._scenario = scenario
+        self._cross = cross
+        self._events: list[Event] = []
+        self._lengths: dict[int, int] = {}
+        self._most_known_rows = 2 if dice.tiny else 8
+        first = scenario.first_layer
+        self._has_spans = not (cross or first.sink_tokens or first.mask == "custom") and dice.chance(0.2)
 
-    def _maybe(self, probability: float, *values: _T) -> _T | None:
-        """One of the values, with that probability, or else None."""
-        return self.choice(values) if self._chance(probability) else None
-
-    def _length(self) -> int:
-        """A number of tokens. It is mostly short, and often beside a power of two, where tiles and pages end."""
-        edge = 2 ** self.randint(1, self._longest.bit_length()) + self.randint(-1, 1)
-        if self._chance(0.3):
-            return min(edge, self._longest)
-        return round(float(self._longest ** self.random()))
-
-    def _variant(self) -> _Variant:
-        kv_heads = self.randint(1, 2 if self._tiny else 3)
-        group = self.choice([1, 2, 3, 4, 7, 8])
-        if self._tiny:
-            head_dim = self.choice([16, 24])
-            quant = self._maybe(0.25, INT8)
-            dtypes = [torch.float32, torch.float16]
-        else:
-            head_dim = self.choice([32, 64, 64, 80, 104, 128, 128, 256])
-            quant = self._maybe(0.3, INT8, FP8, _SATURATING_FP8)
-            dtypes = [torch.float32, torch.float16, torch.bfloat16]
-        layer = Layer(
-            kv_heads * group,
-            kv_heads,
-            head_dim,
-            quant=quant,
-            position=self._maybe(0.2, ALIBI, RELATIVE, _TWO_SIDED),
-            soft_cap=self._maybe(0.15, 2.0, 30.0),
-            window=self._maybe(0.35, 1),
-            batch_invariant=self._chance(0.05),
-        )
-        if not self._tiny and self._chance(0.1):
-            latent = deepseek(group, self._maybe(0.4, LATENT_FP8))
-            small = replace(latent, mla=_SMALL_MLA, window=layer.window, soft_cap=layer.soft_cap)
-            layer = self.choice([latent, small])
-        return _Variant(layer, self.choice(dtypes), page_size=self.choice([1, 3, 4, 16, 16, 64, 100]))
-
-    def _with_call_options(self, layer: Layer, cross: bool) -> Layer:
-        sink_tokens = window = chunk = None
-        if layer.window:
-            sink_tokens = self._maybe(0.35, 1, 4)
-            window = self._length() + (sink_tokens or 0)
-        mask: Mask = "causal"
-        if not sink_tokens:
-            mask = self.choice(_CROSS_MASKS if cross else _SELF_MASKS)
-        if not cross:
-            chunk = self._maybe(0.12, self._length() + 1)
-        # In a narrow output, FP8's rounding alone may exceed the tolerance.
-        wide = layer.heads * layer.head_dim >= 256
-        return replace(
-            layer,
-            window=window,
-            sink_tokens=sink_tokens,
-            mask=mask,
-            chunk=chunk,
-            sinks=self._chance(0.2),
-            out_scale=self._maybe(0.08 if wide else 0, 24.0, 300.0),
-            own_output=self._chance(0.2),
-            layout=self.choice(_LAYOUTS),
-        )
-
-    def _with_scale_rope_and_bias(self, layer: Layer, cross: bool) -> Layer:
-        divided = replace(layer, q_scaling=1.7)
-        scaled = replace(layer, softmax_scale=1.2 / layer.head_dim**0.5)
-        layer = self.choice([layer, layer, divided, scaled])
-        if cross:
-            return layer
-        if layer.position is None and self._chance(0.5):
-            layer = replace(layer, position=self._rope(layer.head_dim))
-        return replace(layer, qkv_bias=self._chance(0.15))
-
-    def _rope(self, head_dim: int) -> PositionalEmbeddingParams:
-        dim = head_dim if self._few else self.choice([head_dim, head_dim, head_dim // 2, 8])
-        half = dim // 2
-        original = self._length() + 16
-        lengths = {"original_max_positions": original, "max_positions": 64 * original}
-        factors = {name: [self.uniform(1, 5) for _ in range(half)] for name in ("short_factor", "long_factor")}
-        scalings: list[dict[str, Any]] = [
-            {},
-            {"scale_type": "linear", "scale": 3},
-            {"scale_type": "dynamic", "scale": 2, "max_positions": original},
-            {"scale_type": "llama3", "scale": 8, **lengths},
-            {"scale_type": "yarn", "scale": 4, "truncate": self._chance(0.5), **lengths},
-            {"scale_type": "longrope", "attention_factor": 1.1, **factors, **lengths},
-            {"mrope_section": (half - 2 * (half // 3), half // 3, half // 3)},
-        ]
-        fields = self.choice(scalings)
-        kind = "mrope" if "mrope_section" in fields else self.choice(["rope_gpt_neox", "rope_gptj"])
-        return rotary(dim, kind, theta=self.choice([1e4, 1e6]), **fields)
-
-    def _stack(self, layer: Layer) -> tuple[Layer | None, ...]:
-        """The layer alone, or with a second one that has a wider window or none."""
-        second = replace(layer, sinks=False)
-        if layer.window:
-            second = replace(second, window=self._maybe(0.5, layer.window + 7))
-        return self.choice([(layer,), (layer,), (layer, second), (second, None, layer)])
-
-    def _events(self, scenario: Scenario, cross: bool) -> tuple[Event, ...]:
-        events: list[Event] = []
-        lengths: dict[int, int] = {}
-
-        def add(event: Event) -> None:
-            events.append(event)
-            if scenario.cached:
-                follow_lengths(event, lengths)
-
-        for step in range(self.randint(2, 3 if self._tiny else 5)):
-            num_changes = self.randint(0, 4)
-            if not scenario.cached:
-                num_changes = 0
+    def events(self) -> tuple[Event, ...]:
+        dice = self._dice
+        if self._scenario.cached and not self._cross and dice.chance(0.15):
+            self._add_nested_prefixes()
+        for step in range(1, 1 + dice.randint(2, 3 if dice.tiny else 6)):
+            num_changes = dice.randint(0, 4) if self._scenario.cached else 0
             for change in range(num_changes):
-                for event in self._change(scenario, lengths, unused_id=100 * step + 10 * change):
-                    add(event)
-            add(self._step(scenario, lengths, cross, unused_id=100 * step + 90))
-        return tuple(events)
+                self._add(self._change(unused_id=_IDS_PER_STEP * step + 10 * change))
+            self._add([self._step(unused_id=_IDS_PER_STEP * step + 90)])
+        return tuple(self._events)
 
-    def _change(self, scenario: Scenario, lengths: dict[int, int], unused_id: int) -> list[Event]:
+    def _add(self, events: list[Event]) -> None:
+        self._events += events
+        if self._scenario.cached:
+            for event in events:
+                follow_lengths(event, self._lengths)
+
+    def _add_nested_prefixes(self) -> None:
+        """Outside the tiny space the prefixes are long, and the rows many, so that sharing them pays."""
+        dice = self._dice
+        if dice.tiny:
+            self._add(nested_forks(dice.length(), [dice.length(), dice.length()], samples=2))
+            self._most_known_rows = 4
+        else:
+            questions = [dice.randint(1, 200) for _ in range(dice.randint(2, 3))]
+            self._add(nested_forks(dice.randint(300, 3000), questions, samples=dice.randint(2, 5)))
+            self._most_known_rows = 16
+
+    def _change(self, unused_id: int) -> list[Event]:
         """Something that happens between two steps. New requests are numbered from `unused_id`."""
-        if not lengths or self._chance(0.25):
-            skewed = not self._tiny and self._chance(0.15)
-            return [Fill(unused_id, self.randint(500, 3000) if skewed else self._length())]
-        request = self.choice(list(lengths))
-        beams = self.sample(list(lengths), min(3, len(lengths)))
-        num_children = self.choice([1, 2, 5])
-        forks: list[Event] = [Fork(request, unused_id + child) for child in range(num_children)]
-        parents = self.choices(range(len(beams)), k=len(beams))
-        rewinds: list[Event] = []
-        if not scenario.release_pages:
-            rewinds.append(Rewind(request, self.randint(0, min(lengths[request], 20))))
-        changes: list[list[Event]] = [forks, [Reorder(tuple(beams), tuple(parents))], [Free(request)], rewinds]
-        return self.choice(changes)
+        dice = self._dice
+        lengths = self._lengths
+        if not lengths or dice.chance(0.25):
+            skewed = not dice.tiny and dice.chance(0.15)
+            return [Fill(unused_id, dice.randint(500, 3000) if skewed else dice.length())]
+        request = dice.choice(list(lengths))
+        beams = dice.sample(list(lengths), min(3, len(lengths)))
+        parents = dice.choices(range(len(beams)), k=len(beams))
+        changes: list[list[Event]] = [
+            [Fork(request, unused_id + child) for child in range(dice.choice([1, 2, 5]))],
+            [Reorder(tuple(beams), tuple(parents))],
+            [Free(request)],
+            [Swap(request)],
+        ]
+        if not self._scenario.release_pages:
+            changes.append([Rewind(request, dice.randint(0, min(lengths[request], 20)))])
+        return dice.choice(changes)
 
-    def _step(self, scenario: Scenario, lengths: dict[int, int], cross: bool, unused_id: int) -> Step:
+    def _step(self, unused_id: int) -> Step:
         """A decode step that would fit the scenario's graph, or a mixed batch."""
-        most = 2 if self._tiny else 8
-        num_known = min(len(lengths), self.choice([1, 3, most, most]))
-        known = self.sample(list(lengths), num_known)
-        if known and self._chance(0.7 if scenario.graph_batch else 0.25):
+        dice = self._dice
+        scenario = self._scenario
+        most = self._most_known_rows
+        known = dice.sample(list(self._lengths), min(len(self._lengths), dice.choice([1, 3, most, most])))
+        takes_only_decode = scenario.graph_batch and not scenario.graph_tokens
+        if known and dice.chance(0.7 if takes_only_decode else 0.25):
             tokens = 1 + scenario.draft_tokens
-            kv_tokens = 0 if cross else None
+            kv_tokens = 0 if self._cross else None
             return Step(tuple(Row(request, tokens, kv_tokens=kv_tokens) for request in known[: scenario.graph_batch]))
 
-        num_new = self.randint(0 if known else 1, 2)
-        requests = [*known, *range(unused_id, unused_id + num_new)]
-        rows = [self._row(scenario, request, request in lengths, cross) for request in requests]
-        self.shuffle(rows)
-        if not self._chance(0.3):
+        num_new = dice.randint(0 if known else 1, 2)
+        decodes_mostly = dice.chance(0.4)
+        rows = [self._known_row(request, decodes_mostly) for request in known]
+        rows += [self._row(request, "context") for request in range(unused_id, unused_id + num_new)]
+        dice.shuffle(rows)
+        if not dice.chance(0.3):
             rows.sort(key=kind_order)
         return Step(tuple(rows))
 
-    def _row(self, scenario: Scenario, request: int, known: bool, cross: bool) -> Row:
-        kind: Kind = self.choice(KINDS) if known else "context"
-        tokens = 1 if kind == "generation" and self._chance(0.8) else self._length()
-        if known and scenario.first_layer.mla:
-            kind = "generation"  # MLA's context layer takes no row that has cached tokens.
-        kv_tokens = self.choice([0, self._length()]) if cross else None
-        if self._chance(0.08):
+    def _known_row(self, request: int, decodes_mostly: bool) -> Row:
+        kind: Kind = "generation" if decodes_mostly else self._dice.choice(KINDS)
+        row = self._row(request, kind)
+        if self._scenario.first_layer.mla:
+            return replace(row, kind="generation")  # MLA's context layer takes no row that has cached tokens.
+        return row
+
+    def _row(self, request: int, kind: Kind) -> Row:
+        dice = self._dice
+        tokens = 1 if kind == "generation" and dice.chance(0.8) else dice.length()
+        kv_tokens = dice.choice([0, dice.length()]) if self._cross else None
+        if dice.chance(0.08):
             tokens = 0
-        return Row(request, tokens, kind, kv_tokens)
+        return Row(request, tokens, kind, kv_tokens, self._spans(tokens))
+
+    def _spans(self, tokens: int) -> tuple[tuple[int, int], ...]:
+        """Up to three spans among so many tokens. They may touch each other and the ends."""
+        dice = self._dice
+        if not self._has_spans or tokens < 2:
+            return ()
+        cuts = sorted({0, tokens, *dice.choices(range(tokens), k=2)})
+        return tuple(span for span in pairwise(cuts) if dice.chance(0.5))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnmux.device import upload
 from attnmux.testing.oracle import reference_attention
-from attnmux.testing.positions import alibi_slopes, rotate, t5_buckets
+from attnmux.testing.positions import alibi_slopes, rotate, t5_buckets, turn
 from attnmux.testing.spec import Layer, Row
 
 _FP8_MAX = 448
@@ -18,7 +18,7 @@ _FP8_MAX = 448
 
 @dataclass
 class Inputs:
-    """One call's tensors, as `[tokens, heads, size]`. MLA's generation phase has no `k` or `v`."""
+    """One call's tensors, as `[tokens, heads, size]`. MLA's generation phase and a `kv_source` need no `k` or `v`."""
 
     q: Tensor
     k: Tensor | None = None
@@ -30,6 +30,7 @@ class Inputs:
     qkv_bias: Tensor | None = None
     sinks: Tensor | None = None
     relative_bias: Tensor | None = None
+    cos_sin: Tensor | None = None
 
 
 class Expected(NamedTuple):
@@ -37,11 +38,13 @@ class Expected(NamedTuple):
 
     out: Tensor
     lse: Tensor
-    stored: Tensor  # The shape is [tokens, 2, kv_heads, head_dim], with 1 in place of the 2 for MLA.
+    stored: Tensor  # It is `[tokens, kv_heads, key size + value size]`, and empty in a layer with a `kv_source`.
 
 
 class ReferenceLayer:
     """Computes what a backend's layer must give. `history[request]` is what the cache must hold for a request.
+
+    A layer with a `kv_source` must be given that layer's `history`, and must run after it.
 
     Args:
         layer: The layer's options.
@@ -76,8 +79,10 @@ class ReferenceLayer:
         if self._sink_tokens:
             # StreamingLLM counts positions among the tokens that it keeps.
             sink_q = self._rotate(unrotated_q, rows, inputs, positions_below=layer.window)
-        entries = self.entries(rows, inputs)
-        stored = self.store(entries)
+        entries = stored = q[:0]
+        if layer.kv_source is None:
+            entries = self.entries(rows, inputs)
+            stored = self.store(entries)
 
         outs = []
         lses = []
@@ -85,8 +90,10 @@ class ReferenceLayer:
         for index, row in enumerate(rows):
             own_queries = slice(own_queries.stop, own_queries.stop + row.tokens)
             own_keys = slice(own_keys.stop, own_keys.stop + row.new_keys)
-            past = self.history.get(row.request, stored[:0])
-            self.history[row.request] = torch.cat([past, stored[own_keys]])
+            cached = self.num_cached(row)
+            if layer.kv_source is None:
+                past = self.history.get(row.request, stored[:0])
+                self.history[row.request] = torch.cat([past, stored[own_keys]])
             k, v = self._keys_and_values(row, inputs, entries, own_keys)
             is_self_context = row.kind == "context" and row.kv_tokens is None
             out, lse = reference_attention(
@@ -104,6 +111,7 @@ class ReferenceLayer:
                 soft_cap=layer.soft_cap,
                 bias=self._position_bias(inputs),
                 sinks=inputs.sinks,
+                spans=[(cached + start, cached + end) for start, end in row.spans if layer.uses_spans],
             )
             outs.append(out.flatten(1))
             lses.append(lse)
@@ -112,12 +120,19 @@ class ReferenceLayer:
             out = (out * layer.out_scale).clamp(-_FP8_MAX, _FP8_MAX)
         return Expected(out, torch.cat(lses), stored)
 
+    def num_cached(self, row: Row) -> int:
+        """The keys that a row has from earlier steps. It must be asked before this layer runs the row."""
+        length = len(self.history.get(row.request, ()))
+        if self.layer.kv_source is None:
+            return length
+        return length - row.new_keys
+
     def entries(self, rows: Sequence[Row], inputs: Inputs) -> Tensor:
         """The step's biased and rotated keys and values, not yet rounded to the cache's dtype."""
         if inputs.latent is not None:
-            return self._rotate(inputs.latent.double(), rows, inputs)[:, None]
+            return self._rotate(inputs.latent.double(), rows, inputs)
         _, k, v = self._biased(inputs)
-        return torch.stack([self._rotate(k, rows, inputs), v], 1)
+        return torch.cat([self._rotate(k, rows, inputs), v], 2)
 
     def store(self, entries: Tensor) -> Tensor:
         """Rounds or quantises entries as the cache holds them."""
@@ -146,18 +161,22 @@ class ReferenceLayer:
         mla = self.layer.mla
         if mla and inputs.k is not None and inputs.v is not None:
             content = inputs.k[own_keys, :, : mla.qk_nope_head_dim].double()
-            positional = entries[own_keys, 0, :, mla.kv_lora_rank :].expand(-1, self.layer.heads, -1)
+            positional = entries[own_keys, :, mla.kv_lora_rank :].expand(-1, self.layer.heads, -1)
             return torch.cat([content, positional], 2), inputs.v[own_keys]
         history = self.load(self.history[row.request])
-        keys = history[:, 0]
         if mla:
-            return keys, keys[..., : mla.kv_lora_rank]
-        return keys, history[:, 1]
+            return history, history[..., : mla.kv_lora_rank]
+        key_size = self.layer.head_dim
+        return history[..., :key_size], history[..., key_size:]
 
     def _cache_scales(self, entries: Tensor) -> Tensor:
-        quant = self.layer.quant
-        scales = np.array([quant.k_scale, quant.v_scale] if quant else [1, 1], np.float32)
-        return upload(scales[: entries.shape[1], None, None], entries.device)
+        """The scale of each value of an entry."""
+        shape = self.layer.cache_shape
+        scales = np.ones((shape.kv_heads, shape.key_size + shape.value_size), np.float32)
+        if self.layer.quant:
+            scales[:, : shape.key_size] = np.reshape(self.layer.quant.k_scale, (-1, 1))
+            scales[:, shape.key_size :] = np.reshape(self.layer.quant.v_scale, (-1, 1))
+        return upload(scales, entries.device)
 
     def _scale(self) -> float:
         layer = self.layer
@@ -180,10 +199,16 @@ class ReferenceLayer:
         position = self.layer.position
         if position is None or position.rope is None:
             return x
+        # MLA rotates the end of a head, and other layers its start.
+        start = x.shape[2] - position.rope.dim if self.layer.mla else 0
+        if inputs.cos_sin is not None:
+            turns = torch.complex(*inputs.cos_sin.double().chunk(2, 1))
+            return torch.cat([x[..., :start], turn(x[..., start:], turns, position.is_neox)], 2)
+
         indices = []
         lengths = []
         for row in rows:
-            cached = len(self.history.get(row.request, ()))
+            cached = self.num_cached(row)
             indices.append(cached + np.arange(row.tokens))
             lengths += [cached + row.tokens] * row.tokens
         positions = inputs.position_ids
@@ -191,8 +216,6 @@ class ReferenceLayer:
             positions = upload(np.concatenate(indices), x.device)
         if positions_below is not None:
             positions = positions.clamp(max=positions_below - 1)
-        # MLA rotates the end of a head, and other layers its start.
-        start = x.shape[2] - position.rope.dim if self.layer.mla else 0
         turned = rotate(x[..., start:], position.rope, position.is_neox, positions.expand(3, -1), lengths)
         return torch.cat([x[..., :start], turned], 2)
 

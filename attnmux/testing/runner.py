@@ -1,25 +1,25 @@
 """Runs a scenario on a backend and on the oracle, side by side."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from attnmux import AttentionInputType, AttentionMetadata, Mapping, StarAttention, get_attention_backend
 from attnmux.device import resolve_device, upload
 from attnmux.parallel.mapping import StarConfig
+from attnmux.private_torch import delay_gpu
 from attnmux.testing.calls import Graph, LayerCall, LayerFactory, build_layers
 from attnmux.testing.checks import Checks
-from attnmux.testing.inputs import InputSource
 from attnmux.testing.pages import Pages, peak_demand
-from attnmux.testing.reference import Expected, Inputs, ReferenceLayer
-from attnmux.testing.spec import Event, Fill, Row, Scenario, Step, follow, kind_order
+from attnmux.testing.reference import Inputs
+from attnmux.testing.script import Script, ScriptedEvent, ScriptedFill, ScriptedStep, Trial
+from attnmux.testing.spec import Row, Scenario, kind_order, num_tokens
 
-_DEFAULT_MAX_POSITION = 5000  # Random positions stay below this, unless the RoPE has a limit of its own.
+_OPTIONAL_FIELDS = ("seq_lens_kv", "num_contexts", "num_queries", "position_ids", "bidirectional_spans")
+_DELAY_CYCLES = 2 * 10**7  # About 10 ms, which is longer than the host takes to issue a step and its checks.
 
 
 def run_scenario(backend: str | LayerFactory, scenario: Scenario, device: torch.device | str | None = None) -> float:
@@ -41,207 +41,164 @@ def run_scenario(backend: str | LayerFactory, scenario: Scenario, device: torch.
         UnsupportedError: The backend refuses something in the scenario.
     """
     factory = get_attention_backend(backend) if isinstance(backend, str) else backend
-    run = _Run(factory, scenario, resolve_device(device))
-    for number, event in enumerate(scenario.events):
-        if isinstance(event, Step):
-            run.step(number, event.rows)
-        elif isinstance(event, Fill):
-            run.fill(event)
-        else:
-            run.change_requests(event)
-    return run.checks.verdict()
-
-
-class _Trial(NamedTuple):
-    """A call that is yet to be made, and what it must give."""
-
-    layer_idx: int
-    call: LayerCall
-    expected: Expected
-    originals: dict[str, Tensor]  # Copies of the call's tensors.
+    return _Run(factory, scenario, resolve_device(device)).run()
 
 
 class _Run:
-    """The state of one scenario. Its dicts have an entry for each layer with attention, under that layer's index."""
+    """The backend's side of one scenario."""
 
     def __init__(self, factory: LayerFactory, scenario: Scenario, device: torch.device) -> None:
-        self.checks = Checks(scenario)
+        self._checks = Checks(scenario)
         self._scenario = scenario
         self._device = device
-        self._rng = np.random.default_rng(scenario.seed)
         self._layers = {i: build_layers(factory, i, layer) for i, layer in scenario.attention_layers.items()}
         first = next(iter(self._layers.values())).context
         star = scenario.star if isinstance(first, StarAttention) else None
-        self._by_phase = scenario.by_phase or scenario.first_layer.mla is not None
-        self._sorts_rows = self._by_phase or star is not None
-
-        generator = torch.Generator(device).manual_seed(scenario.seed)
-        self._references: dict[int, ReferenceLayer] = {}
-        self._sources: dict[int, InputSource] = {}
-        for i, layer in scenario.attention_layers.items():
-            self._references[i] = ReferenceLayer(
-                layer, scenario.dtype, star=star, tp_size=scenario.tp_size, tp_rank=scenario.tp_rank
-            )
-            self._sources[i] = InputSource(self._references[i], scenario.dtype, generator, scenario.cross)
+        self._script = Script(scenario, star, device)
 
         mapping = _mapping(scenario, star)
-        self._pages = Pages(scenario, mapping, device, self._rng) if scenario.cached else None
-        self._graph_rows = scenario.graph_batch or 0
-        self._graph_tokens = self._graph_rows * (1 + scenario.draft_tokens)
-        self._graph_mask_size = self._graph_tokens * peak_demand(scenario).longest_request
-        batches = [event.rows for event in scenario.events if isinstance(event, Step)]
+        self._pages: Pages | None = None
+        if scenario.cached:
+            self._pages = Pages(scenario, mapping, device, np.random.default_rng(scenario.seed))
+        demand = peak_demand(scenario)
         self._metadata: AttentionMetadata = first.Metadata(
-            max_num_requests=max(1, self._graph_rows, *map(len, batches)),
-            max_num_tokens=max(1, self._graph_tokens, *map(_num_tokens, batches)),
+            max_num_requests=max(1, scenario.graph_batch or 0, demand.rows),
+            max_num_tokens=max(1, scenario.padded_tokens, demand.tokens),
             kv_cache_manager=self._pages.cache if self._pages else None,
             mapping=mapping,
         )
-        self._graph = self._capture() if self._graph_rows else None
+        self._graph_metadata = self._create_graph_metadata()
+        self._graph_mask_size = scenario.padded_tokens * demand.longest_request
+        self._graph: Graph | None = None
+        if scenario.graph_batch and not scenario.late_capture:
+            self._graph = Graph(self._calls_of_padding(), self._graph_metadata, device)
 
-    def fill(self, event: Fill) -> None:
-        histories = {index: source.history(event.tokens) for index, source in self._sources.items()}
-        for index, history in histories.items():
-            self._references[index].history[event.request] = history
-        if self._pages:
-            self._pages.fill(event.request, histories)
+    def run(self) -> float:
+        """Runs all the events, and gives the verdict."""
+        events: Iterable[ScriptedEvent] = self._script.events()
+        if self._scenario.run_ahead:
+            events = list(events)  # The oracle's many launches would fill the GPU's queue, and so hold the host back.
+        for number, event in enumerate(events):
+            if isinstance(event, ScriptedStep):
+                self._step(number, event)
+            elif self._pages and isinstance(event, ScriptedFill):
+                self._pages.fill(event.request, event.histories)
+            elif self._pages and not isinstance(event, ScriptedFill):
+                self._pages.apply(event)
+        return self._checks.verdict()
 
-    def change_requests(self, event: Event) -> None:
-        """Carries out a fork, a reorder, a rewind or a free. Without a cache no request outlives its step."""
-        if self._pages is None:
-            return
-        self._pages.apply(event)
-        for reference in self._references.values():
-            follow(event, reference.history, lambda history, tokens: history[: len(history) - tokens])
+    def _create_graph_metadata(self) -> AttentionMetadata:
+        scenario = self._scenario
+        if not scenario.graph_batch:
+            return self._metadata
+        if scenario.graph_tokens:
+            return self._metadata.create_cuda_graph_metadata(scenario.graph_batch, max_num_tokens=scenario.graph_tokens)
+        return self._metadata.create_cuda_graph_metadata(scenario.graph_batch, scenario.draft_tokens)
 
-    def step(self, number: int, rows: Sequence[Row]) -> None:
-        if self._sorts_rows:
-            rows = sorted(rows, key=kind_order)
-        graph = self._graph if self._fits_graph(rows) else None
-        metadata = graph.metadata if graph else self._metadata
-        given_positions = positions = None
-        if self._scenario.position_ids:
-            on_host = self._draw_positions(rows)
-            positions = upload(on_host.numpy(), self._device)
-            # The metadata takes positions on the host or on the device, so the steps alternate.
-            given_positions = on_host if number % 2 else on_host.to(self._device)
+    def _calls_of_padding(self) -> list[LayerCall]:
+        phase = self._scenario.graph_phase
+        sources = self._script.sources
+        return [self._call(index, phase, source.draw((), phase), padded=True) for index, source in sources.items()]
 
-        with self._prepared(metadata, rows, given_positions):
-            if graph:
-                self._attend(number, list(self._layers), rows, positions, graph)
+    def _step(self, number: int, step: ScriptedStep) -> None:
+        if self._scenario.run_ahead and self._device.type == "cuda":
+            delay_gpu(_DELAY_CYCLES)
+        metadata = self._graph_metadata if step.is_replay else self._metadata
+        with self._prepared(metadata, step, self._batch_fields(number, step)):
+            if step.is_replay or self._scenario.storing_layers != self._scenario.attention_layers:
+                self._attend(number, step, step.trials)
             else:
                 # One layer at a time keeps only one copy of a pool in memory.
                 for index in self._layers:
-                    self._attend(number, [index], rows, positions, graph=None)
-
+                    self._attend(number, step, [trial for trial in step.trials if trial.layer_idx == index])
         if self._pages:
-            self._pages.commit(rows)
-        else:
-            for reference in self._references.values():
-                reference.history.clear()
+            self._pages.commit(step.rows)
 
-    def _capture(self) -> Graph:
-        metadata = self._metadata.create_cuda_graph_metadata(self._graph_rows, self._scenario.draft_tokens)
-        phase = AttentionInputType.generation_only if self._by_phase else AttentionInputType.mixed
-        calls = [self._call(index, phase, source.draw(()), padded=True) for index, source in self._sources.items()]
-        return Graph(calls, metadata, self._device)
-
-    def _fits_graph(self, rows: Sequence[Row]) -> bool:
-        if len(rows) > self._graph_rows:
-            return False
-        tokens = 1 + self._scenario.draft_tokens
-        return all(row.kind == "generation" and row.tokens == tokens and not row.kv_tokens for row in rows)
-
-    def _draw_positions(self, rows: Sequence[Row]) -> Tensor:
-        position = self._scenario.first_layer.position
-        shape = [_num_tokens(rows)]
-        limit = _DEFAULT_MAX_POSITION
-        if position is not None and position.rope is not None:
-            limit = position.rope.max_positions or limit
-            if position.rope.mrope_section:
-                shape.insert(0, 3)
-        return torch.from_numpy(self._rng.integers(0, limit, shape))
-
-    @contextmanager
-    def _prepared(self, metadata: AttentionMetadata, rows: Sequence[Row], positions: Tensor | None) -> Iterator[None]:
-        """Describes the rows through `step` if the manager owns the pages, and otherwise through `prepare`."""
-        fields: dict[str, Any] = {
-            "seq_lens": [row.tokens for row in rows],
-            "seq_lens_kv": None,
-            "num_contexts": None,
-            "num_queries": None,
-            "position_ids": positions,
-        }
+    def _batch_fields(self, number: int, step: ScriptedStep) -> dict[str, Any]:
+        """The keywords that `step` and `prepare` have in common."""
+        dummy_row = Row(request=-1, tokens=1 + self._scenario.draft_tokens)
+        rows = [*step.rows, *[dummy_row] * self._num_dummy_rows(step)]
+        fields: dict[str, Any] = dict.fromkeys(_OPTIONAL_FIELDS)
+        fields["seq_lens"] = [row.tokens for row in rows]
         if rows[0].kv_tokens is not None:
             fields["seq_lens_kv"] = [row.new_keys for row in rows]
-        if list(rows) == sorted(rows, key=kind_order):
+        if rows == sorted(rows, key=kind_order):
             fields["num_contexts"] = sum(row.kind == "context" for row in rows)
             fields["num_queries"] = sum(row.kind == "query" for row in rows)
+        if step.positions is not None:
+            positions = torch.nn.functional.pad(step.positions, (0, num_tokens(rows) - num_tokens(step.rows)))
+            # The metadata takes positions on the host or on the device, so the steps alternate.
+            fields["position_ids"] = positions if number % 2 else upload(positions.numpy(), self._device)
+        if any(row.spans for row in rows):
+            fields["bidirectional_spans"] = [self._spans_in_request(row) for row in rows]
+        return fields
 
+    def _num_dummy_rows(self, step: ScriptedStep) -> int:
+        scenario = self._scenario
+        takes_dummies = (
+            step.is_replay and scenario.tables != "manager" and not (scenario.graph_tokens or scenario.cross)
+        )
+        if scenario.dummy_rows and takes_dummies:
+            return (scenario.graph_batch or 0) - len(step.rows)
+        return 0
+
+    def _spans_in_request(self, row: Row) -> list[tuple[int, int]]:
+        cached = self._pages.lengths.get(row.request, 0) if self._pages else 0
+        return [(cached + start, cached + end) for start, end in row.spans]
+
+    @contextmanager
+    def _prepared(self, metadata: AttentionMetadata, step: ScriptedStep, fields: dict[str, Any]) -> Iterator[None]:
+        """Describes the rows through `step` if the manager owns the pages, and otherwise through `prepare`."""
         if self._pages and self._pages.managed:
-            with metadata.step(request_ids=[row.request for row in rows], **fields):
+            with metadata.step(request_ids=[row.request for row in step.rows], **fields):
                 yield
             return
         if self._pages:
-            fields["kv_cache_params"] = self._pages.own_params(rows)
-        for name, value in fields.items():
-            setattr(metadata, name, value)
-        metadata.prepare()
+            fields["kv_cache_params"] = self._pages.own_params(step.rows, self._num_dummy_rows(step))
+        if self._scenario.one_call:
+            metadata.prepare(**fields)
+        else:
+            for name, value in fields.items():
+                setattr(metadata, name, value)
+            metadata.prepare()
         yield
 
-    def _attend(
-        self, number: int, indices: list[int], rows: Sequence[Row], positions: Tensor | None, graph: Graph | None
-    ) -> None:
-        """Runs some layers on a prepared step, and checks what they did."""
+    def _attend(self, number: int, step: ScriptedStep, trials: list[Trial]) -> None:
+        """Makes some of a prepared step's calls, and checks what they did."""
+        storing = sorted({trial.layer_idx for trial in trials} & self._scenario.storing_layers.keys())
         pools_before = {}
         if self._pages:
-            pools_before = {index: self._pages.poison(index) for index in indices}
-        trials = []
-        for index in indices:
-            trials += self._trials(index, rows, positions, padded=graph is not None)
-
-        calls: Sequence[LayerCall] = [trial.call for trial in trials]
-        if graph:
-            results = graph.replay(calls)
-            calls = graph.calls
+            pools_before = {index: self._pages.poison(index) for index in storing}
+        calls: Sequence[LayerCall] = [
+            self._call(trial.layer_idx, trial.phase, trial.inputs, step.is_replay) for trial in trials
+        ]
+        originals = [call.copy_tensors() for call in calls]
+        if step.is_replay:
+            if self._graph is None:
+                self._graph = Graph(calls, self._graph_metadata, self._device)
+            results = self._graph.replay(calls)
+            calls = self._graph.calls
         else:
             results = [call(self._metadata) for call in calls]
 
-        for trial, call, result in zip(trials, calls, results, strict=True):
+        for trial, call, result, tensors in zip(trials, calls, results, originals, strict=True):
             where = f"event {number}, layer {trial.layer_idx}"
-            self.checks.result(where, call, result, trial.expected, self._sources[trial.layer_idx].output_dtype)
-            self.checks.arguments(where, call, trial.originals)
+            dtype = self._script.sources[trial.layer_idx].output_dtype
+            self._checks.result(
+                where, call, result, trial.expected, dtype, has_dummy_rows=self._num_dummy_rows(step) > 0
+            )
+            self._checks.arguments(where, call, tensors)
         if self._pages is None:
             return
         for index, before in pools_before.items():
             stored = torch.cat([trial.expected.stored for trial in trials if trial.layer_idx == index])
-            changes = self._pages.changes(index, rows, before)
-            self.checks.cache(f"event {number}, layer {index}", self._references[index].layer, changes, stored)
-
-    def _trials(self, index: int, rows: Sequence[Row], positions: Tensor | None, padded: bool) -> list[_Trial]:
-        """Draws one layer's inputs for each phase of a step, and runs the oracle on them."""
-        trials = []
-        tokens = slice(0, 0)
-        for phase, phase_rows in self._phases(rows):
-            tokens = slice(tokens.stop, tokens.stop + _num_tokens(phase_rows))
-            inputs = self._sources[index].draw(phase_rows, None if positions is None else positions[..., tokens])
-            expected = self._references[index].forward(phase_rows, inputs)
-            call = self._call(index, phase, inputs, padded)
-            originals = {name: tensor.clone() for name, tensor in call.tensors().items()}
-            trials.append(_Trial(index, call, expected, originals))
-        return trials
-
-    def _phases(self, rows: Sequence[Row]) -> Iterator[tuple[AttentionInputType, Sequence[Row]]]:
-        if not self._by_phase:
-            yield AttentionInputType.mixed, rows
-            return
-        for is_context, group in itertools.groupby(rows, lambda row: row.kind == "context"):
-            phase = AttentionInputType.context_only if is_context else AttentionInputType.generation_only
-            yield phase, list(group)
+            changes = self._pages.changes(index, step.rows, before)
+            self._checks.cache(f"event {number}, layer {index}", self._scenario.storing_layers[index], changes, stored)
 
     def _call(self, index: int, phase: AttentionInputType, inputs: Inputs, padded: bool) -> LayerCall:
-        source = self._sources[index]
+        source = self._script.sources[index]
         if padded:
-            arguments = source.arguments(inputs, self._graph_tokens, self._graph_mask_size)
+            arguments = source.arguments(inputs, self._scenario.padded_tokens, self._graph_mask_size)
         else:
             arguments = source.arguments(inputs)
         if phase != AttentionInputType.mixed:
@@ -257,7 +214,3 @@ def _mapping(scenario: Scenario, star: tuple[int, int] | None) -> Mapping:
         block, anchor = star
         cp_config = StarConfig(block_size=block, cp_anchor_size=anchor)
     return Mapping(world_size=scenario.tp_size, rank=scenario.tp_rank, tp_size=scenario.tp_size, cp_config=cp_config)
-
-
-def _num_tokens(rows: Sequence[Row]) -> int:
-    return sum(row.tokens for row in rows)

@@ -1,12 +1,12 @@
 """A scenario as plain data: some layers, a cache, and what happens to the requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantAlgo, QuantConfig
+from attnmux.configs.layer import AttentionInputType, MLAParams, PositionalEmbeddingParams, QuantAlgo, QuantConfig
 
 Mask: TypeAlias = Literal["causal", "full", "custom"]
 Layout: TypeAlias = Literal["flat", "heads", "strided", "fused"]
@@ -20,10 +20,11 @@ _T = TypeVar("_T")
 
 
 class CacheShape(NamedTuple):
-    """The shape of one token's key in the cache."""
+    """The shape of one token's entry in the cache. Each head has its key and then its value, which MLA lacks."""
 
     kv_heads: int
-    head_dim: int
+    key_size: int
+    value_size: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Layer:
         own_output: Whether it is given an `output` tensor to write into.
         layout: How the inputs lie in memory: as `[tokens, heads * size]` ("flat"), as `[tokens, heads, size]`
             ("heads"), as views into wider tensors ("strided"), or as one QKV tensor ("fused").
+        v_head_dim: The size of a value head, if it is not `head_dim`.
+        kv_source: Its `kv_source_layer`: the index of an earlier layer, whose cache has this one's shape and scales.
+        own_angles: Whether `forward` is given random `rotary_cos_sin`, in place of the angles of `position`.
+        uses_spans: The `use_bidirectional_spans` that it is given.
     """
 
     heads: int = 4
@@ -72,6 +77,10 @@ class Layer:
     out_scale: float | None = None
     own_output: bool = False
     layout: Layout = "flat"
+    v_head_dim: int | None = None
+    kv_source: int | None = None
+    own_angles: bool = False
+    uses_spans: bool = True
 
     @property
     def rotates(self) -> bool:
@@ -95,10 +104,10 @@ class Layer:
 
     @property
     def cache_shape(self) -> CacheShape:
-        """The heads and the head size of one cached token."""
+        """The heads and the sizes of one cached token."""
         if self.mla:
-            return CacheShape(1, self.mla.kv_lora_rank + self.mla.qk_rope_head_dim)
-        return CacheShape(self.kv_heads, self.head_dim)
+            return CacheShape(1, self.mla.kv_lora_rank + self.mla.qk_rope_head_dim, 0)
+        return CacheShape(self.kv_heads, self.head_dim, self.v_head_dim or self.head_dim)
 
 
 @dataclass(frozen=True)
@@ -110,12 +119,14 @@ class Row:
         tokens: The number of new queries.
         kind: "context", "query" or "generation".
         kv_tokens: The number of new keys in cross attention, and None in self attention.
+        spans: The bidirectional spans, each as a start and an end among the row's new tokens.
     """
 
     request: int
     tokens: int = 1
     kind: Kind = "generation"
     kv_tokens: int | None = None
+    spans: tuple[tuple[int, int], ...] = ()
 
     @property
     def new_keys(self) -> int:
@@ -197,7 +208,18 @@ class Free:
     request: int
 
 
-Event: TypeAlias = Step | Fill | Fork | Reorder | Rewind | Free
+@dataclass(frozen=True)
+class Swap:
+    """Moves a request to the host and back, which gives it other pages. Only the manager's tables can.
+
+    Args:
+        request: The request's id.
+    """
+
+    request: int
+
+
+Event: TypeAlias = Step | Fill | Fork | Reorder | Rewind | Free | Swap
 
 
 @dataclass(frozen=True)
@@ -223,6 +245,13 @@ class Scenario:
         tp_rank: The rank that the layers belong to.
         repeat: Whether each layer is called a second time, without asking for the LSE.
         seed: The seed from which the inputs are drawn.
+        graph_tokens: If set, the graph is sized by tokens. Any step fits that has up to so many, in up to `graph_batch`
+            rows, and no new cross-attention keys.
+        late_capture: Whether the graph is captured in the first step that fits it, and not on padding alone.
+        run_ahead: Whether the oracle runs first and the GPU is held back, so that the host gets several steps ahead.
+        one_call: Whether `prepare` is given the batch as keywords, in place of assigned fields.
+        table_rows: Whether the runner's own block tables are scattered over one lasting table of many more rows.
+        dummy_rows: Whether, with its own tables, it fills a decode graph with rows that all write to one dummy page.
     """
 
     name: str
@@ -242,6 +271,12 @@ class Scenario:
     tp_rank: int = 0
     repeat: bool = True
     seed: int = 0
+    graph_tokens: int | None = None
+    late_capture: bool = False
+    run_ahead: bool = False
+    one_call: bool = False
+    table_rows: bool = False
+    dummy_rows: bool = False
 
     @property
     def attention_layers(self) -> dict[int, Layer]:
@@ -249,8 +284,13 @@ class Scenario:
         return {index: layer for index, layer in enumerate(self.layers) if layer is not None}
 
     @property
+    def storing_layers(self) -> dict[int, Layer]:
+        """Those of them that store keys and values of their own."""
+        return {index: layer for index, layer in self.attention_layers.items() if layer.kv_source is None}
+
+    @property
     def first_layer(self) -> Layer:
-        """The first layer with attention. All layers share its cache's kind, dtype and head size."""
+        """The first layer with attention. All layers share its cache's kind and dtype."""
         return next(iter(self.attention_layers.values()))
 
     @property
@@ -259,12 +299,44 @@ class Scenario:
         steps = [event for event in self.events if isinstance(event, Step)]
         return any(row.kv_tokens is not None for step in steps for row in step.rows)
 
+    @property
+    def has_phases(self) -> bool:
+        """Whether contexts and other rows get separate calls of `forward`."""
+        return self.by_phase or self.first_layer.mla is not None
+
+    @property
+    def graph_phase(self) -> AttentionInputType:
+        """The `attention_input_type` of the graph's calls. Under MLA they all go to the generation layer."""
+        if self.has_phases and not self.graph_tokens:
+            return AttentionInputType.generation_only
+        return AttentionInputType.mixed
+
+    @property
+    def padded_tokens(self) -> int:
+        """The tokens of each of the graph's calls, or 0 without a graph."""
+        return self.graph_tokens or (self.graph_batch or 0) * (1 + self.draft_tokens)
+
+    def fits_graph(self, rows: Sequence[Row]) -> bool:
+        """Says whether a step is a replay.
+
+        Args:
+            rows: The step's rows.
+
+        Returns:
+            Whether there is a graph, and it takes them.
+        """
+        if len(rows) > (self.graph_batch or 0) or any(row.kv_tokens for row in rows):
+            return False
+        if self.graph_tokens:
+            return num_tokens(rows) <= self.graph_tokens
+        return all(row.kind == "generation" and row.tokens == 1 + self.draft_tokens and not row.spans for row in rows)
+
 
 def follow(event: Event, state: dict[int, _T], shorten: Callable[[_T, int], _T]) -> None:
     """Applies a fork, a reorder, a rewind or a free to a dict that has one value for each request.
 
     Args:
-        event: What happened. A step or a fill is ignored.
+        event: What happened. A step, a fill or a swap is ignored.
         state: The values by request id. Requests come to share them, so they must never be changed in place.
         shorten: Gives what is left of a value once so many tokens are rewound.
     """
@@ -289,6 +361,11 @@ def follow_lengths(event: Event, lengths: dict[int, int]) -> None:
             lengths[row.request] = lengths.get(row.request, 0) + row.new_keys
     else:
         follow(event, lengths, lambda length, tokens: length - tokens)
+
+
+def num_tokens(rows: Sequence[Row]) -> int:
+    """The new queries of all the rows."""
+    return sum(row.tokens for row in rows)
 
 
 def kind_order(row: Row) -> int:

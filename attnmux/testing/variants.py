@@ -5,6 +5,7 @@ import torch
 from attnmux.testing.spec import Layer
 
 _FLASHINFER_HEAD_DIMS = (64, 128, 256)
+_FLASHINFER_LATENT_RANK = 512
 
 # The variants in use, as pairs of a dtype and a head size. None has more than one feature.
 _PLAIN = {(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float16, 64), (torch.float16, 128)}
@@ -34,7 +35,9 @@ def _flashinfer_takes(layer: Layer, dtype: torch.dtype) -> bool:
         return False
     if layer.position is not None and layer.position.type == "relative":
         return False
-    return layer.mla is not None or layer.head_dim in _FLASHINFER_HEAD_DIMS
+    if layer.mla:
+        return layer.mla.kv_lora_rank == _FLASHINFER_LATENT_RANK
+    return layer.head_dim in _FLASHINFER_HEAD_DIMS and layer.v_head_dim is None
 
 
 def _compiled_features(layer: Layer, dtype: torch.dtype) -> list[str]:

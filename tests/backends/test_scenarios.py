@@ -17,7 +17,7 @@ from attnmux.testing import (
     scenarios,
 )
 from attnmux.testing.variants import needs_rare_kernel
-from tests.helpers import HOPPER
+from tests.helpers import HOPPER, has_spans_in_contexts
 
 SMALL, FULL, TINY = (scenarios(size) for size in ("small", "full", "tiny"))
 GPU_BACKENDS = ["FLASHINFER", "STAR", "TRITON", "AUTO"]
@@ -42,6 +42,9 @@ def refuses(backend, layer, scenario, device):
             or layer.cache_dtype(scenario.dtype) == torch.int8
             or position == "relative"
             or layer.batch_invariant
+            or layer.v_head_dim
+            or scenario.graph_tokens
+            or (layer.mla and (layer.mla.kv_lora_rank != 512 or layer.window or layer.mask == "custom"))
             or (position == "alibi" and (layer.soft_cap or two_sided))
         )
     if backend == "HOPPER":
@@ -50,13 +53,16 @@ def refuses(backend, layer, scenario, device):
             or layer.head_dim not in (64, 128, 256)
             or layer.cache_dtype(scenario.dtype) == torch.int8
             or position in ("alibi", "relative")
+            or layer.v_head_dim
             or layer.mla  # Each scenario of MLA has the generation phase.
         )
     if backend == "TRITON":
-        return layer.mla or layer.head_dim > 256
+        return False
     if backend == "VANILLA":
         return layer.batch_invariant or (device == "cuda" and scenario.graph_batch)
-    return layer.batch_invariant and (device == "cpu" or layer.mla)
+    if backend == "STAR" and has_spans_in_contexts(scenario):
+        return True
+    return layer.batch_invariant and device == "cpu"
 
 
 def conforms(backend, scenario, device):

@@ -3,16 +3,20 @@
 import pytest
 
 import attnmux
-from attnmux.testing import Fill, Fork, Free, Reorder, Rewind, Step, fuzz, random_scenario
+from attnmux.testing import Fill, Fork, Free, Reorder, Rewind, Step, Swap, fuzz, random_scenario
 from attnmux.testing.variants import needs_rare_kernel
+from tests.helpers import has_spans_in_contexts
 
 
 @pytest.mark.parametrize("backend", ["VANILLA", "STAR"])
 def test_random_scenarios(backend):
-    seeds = range(40)
-    refused = sum(random_scenario(seed).first_layer.batch_invariant for seed in seeds)
-    counts = fuzz.fuzz(seeds, [backend], device="cpu")
-    assert (counts[backend, "passed"], counts[backend, "refused"]) == (len(seeds) - refused, refused)
+    for seed in range(40):
+        scenario = random_scenario(seed)
+        allowed = ["refused"] if scenario.first_layer.batch_invariant else ["passed"]
+        if backend == "STAR" and has_spans_in_contexts(scenario):
+            allowed.append("refused")
+        [(_, outcome)] = fuzz.fuzz([seed], [backend], device="cpu")
+        assert outcome in allowed, seed
 
 
 def test_random_scenarios_on_triton():
@@ -22,7 +26,7 @@ def test_random_scenarios_on_triton():
 def test_a_seed_names_one_scenario_and_the_draws_vary():
     drawn = [random_scenario(seed, "few") for seed in range(300)]
     assert drawn[7] == random_scenario(7, "few")
-    assert {type(event) for case in drawn for event in case.events} == {Fill, Fork, Free, Reorder, Rewind, Step}
+    assert {type(event) for case in drawn for event in case.events} == {Fill, Fork, Free, Reorder, Rewind, Step, Swap}
     assert not any(needs_rare_kernel(layer, case.dtype) for case in drawn for layer in case.attention_layers.values())
 
 

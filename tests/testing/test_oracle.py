@@ -45,6 +45,10 @@ def test_equals_torch_with_grouped_heads_and_a_bottom_right_mask(monkeypatch, lo
         ({"star": (3, 2)}, "11....11.."),
         ({"star": (3, 2), "window": 7}, ".1....11.."),
         ({"mask": torch.arange(10)[None] % 2 == 1, "window": 3}, ".....1.1.1"),
+        ({"spans": [(1, 3), (6, 9)]}, "111111111."),
+        ({"spans": [(5, 7), (8, 10)]}, "11111111.."),
+        ({"spans": [(3, 10)], "window": 2}, "......1111"),
+        ({"spans": [(3, 10)], "chunk": 3}, "......111."),
     ],
 )
 def test_what_position_7_sees(options, seen):
@@ -116,13 +120,19 @@ def test_streaming_equals_rotating_what_is_kept_by_its_place_in_the_cache():
         torch.testing.assert_close(out[t], reference_attention(queries[-1:], keys, v[kept])[0].flatten())
 
 
+def test_each_head_has_its_own_scales_and_values_their_own_size():
+    layer = Layer(2, 2, 2, v_head_dim=1, quant=QuantConfig("INT8", (1.0, 2.0), (4.0, 8.0)))
+    stored = ReferenceLayer(layer, torch.float32).store(torch.full((1, 2, 3), 16.0))
+    assert stored.tolist() == [[[16, 16, 4], [8, 8, 2]]]
+
+
 @pytest.mark.parametrize(
     ("algo", "values", "stored"),
     [("INT8", [0.25, 0.75, 99, -99], [0, 2, 127, -128]), ("FP8", [8.5, 9.5, 1e4, -1e4], [16, 20, 448, -448])],
 )
 def test_8_bits_round_to_even_and_saturate(algo, values, stored):
-    reference = ReferenceLayer(Layer(quant=QuantConfig(algo, 0.5, 2.0)), torch.float32)
+    reference = ReferenceLayer(Layer(1, 1, 4, quant=QuantConfig(algo, 0.5, 2.0)), torch.float32)
     keys = torch.tensor(values)
-    result = reference.store(torch.stack([keys, 4 * keys]).view(1, 2, 1, 4))
+    result = reference.store(torch.cat([keys, 4 * keys]).view(1, 1, 8))
     assert result.float().view(2, 4).tolist() == [stored, stored]
-    assert reference.load(result)[0, :, 0, 1].tolist() == [0.5 * stored[1], 2 * stored[1]]
+    assert reference.load(result)[0, 0, 1::4].tolist() == [0.5 * stored[1], 2 * stored[1]]

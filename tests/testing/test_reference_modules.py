@@ -99,11 +99,11 @@ class Module:
         self.cache = transformers.DynamicCache()
         self.keyword = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         if case.quant:
-            rounding, update = ReferenceLayer(Layer(quant=case.quant), case.dtype), self.cache.update
+            rounding = ReferenceLayer(Layer(1, 1, case.head_dim, quant=case.quant), case.dtype)
+            update = self.cache.update
 
             def update_rounded(k, v, *args, **kwargs):
-                entries = torch.stack([k.flatten(0, 1), v.flatten(0, 1)], 1)
-                k, v = (x.view(k.shape) for x in rounding.load(rounding.store(entries)).float().unbind(1))
+                k, v = rounding.load(rounding.store(torch.cat([k, v], -1))).float().chunk(2, -1)
                 return update(k, v, *args, **kwargs)
 
             self.cache.update = update_rounded
