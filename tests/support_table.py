@@ -38,6 +38,7 @@ SECTIONS = {
         "INT8 cache": {"kv_dtype": torch.int8},
         "No cache": {"layer_group": None, "page_size": 1},
         **{f"Head size {size}": {"head_dim": size, "v_head_dim": size} for size in (64, 96, 256, 512)},
+        "Head size 192, values of 128": {"head_dim": 192},
     },
     "Masks and biases": {
         "Full mask": {"mask": "full"},
@@ -62,10 +63,12 @@ SECTIONS = {
         "Generation, window": GENERATION | WINDOW,
         "Generation, custom mask": GENERATION | {"mask": "custom"},
         "Generation, CUDA graphs": GENERATION | GRAPH,
+        "Generation, CUDA graphs of any batch": GENERATION | GRAPH | {"any_batch": True},
         "Generation, `batch_invariant`": GENERATION | {"batch_invariant": True},
     },
     "Ways to run": {
         "CUDA graphs": GRAPH,
+        "CUDA graphs of any batch": GRAPH | {"any_batch": True},
         "CUDA graphs, head size 512": GRAPH | {"head_dim": 512, "v_head_dim": 512},
         "`batch_invariant`": {"batch_invariant": True},
         "Inside STAR": STAR,
@@ -83,11 +86,13 @@ layer: causal, bfloat16, 32 query heads and 8 KV heads of 128, over a paged cach
 
 AUTO gives a layer to the first column that runs it. STAR runs what its `inner_backend` runs, which is AUTO by default.
 
-Every backend gets these from the shared forward path: each kind of RoPE, `position_ids`, fused QKV, `qkv_bias`,
-`attention_sinks`, `out_scale`, `output` and `return_lse`.
+Every backend gets these from the shared forward path: each kind of RoPE, `position_ids`, `rotary_cos_sin`, fused QKV,
+`qkv_bias`, cache scales for each head, `kv_source_layer`, `bidirectional_spans`, `attention_sinks`, `out_scale`,
+`output` and `return_lse`.
 
 No backend has a backward pass, cross attention with a causal mask, window, chunks, positions or MLA, or StreamingLLM
-with a mask other than the causal one.
+with `rotary_cos_sin` or a mask other than the causal one. None has bidirectional spans under a custom mask, under
+StreamingLLM or in Star's contexts.
 """
 
 

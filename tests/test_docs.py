@@ -49,7 +49,7 @@ def test_the_support_table_is_current():
 
 def test_the_api_page_has_every_public_name():
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]*)`", prose(ROOT / "docs" / "api.md")))))
-    classes = attnmux.KVCacheManager, attnmux.AttentionMetadata, attnmux.DecodeGraphs
+    classes = attnmux.KVCacheManager, attnmux.AttentionMetadata, attnmux.DecodeGraphs, attnmux.StepGraphs
     members = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
     assert {*attnmux.__all__, *members} - words == set()
 
