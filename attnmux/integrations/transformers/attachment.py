@@ -1,6 +1,6 @@
 """Deciding whether a model can run on pages, and holding its patches for as long as some `PagedModel` uses it."""
 
-from functools import partial
+from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,14 +10,17 @@ from transformers import PreTrainedModel
 
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers import private
-from attnmux.integrations.transformers.latent import latent_forward
+from attnmux.integrations.transformers.latent import catch_latent
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
-from attnmux.integrations.transformers.probe import Site, probe
+from attnmux.integrations.transformers.probe import probe, recording_masks, takes_audio
+from attnmux.integrations.transformers.recurrent import attach_mixers
+from attnmux.integrations.transformers.sites import Site
 from attnmux.integrations.transformers.weights import BufferName, WeightWatch, updated_buffers
 
-_ENCODER_DECODERS = ("bart", "t5", "whisper")
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_HYBRID_LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"}
 _ATTRIBUTE = "_attnmux_attachment"
+_NO_INTERFACE = "its layers do not call Transformers' attention interface"
 
 
 class _Frame(NamedTuple):
@@ -38,8 +41,9 @@ class Attachment:
 
     Attributes:
         sites: The model's calls of its attention function.
+        mixers: Its recurrent modules.
         weights: The watch on its parameters and buffers.
-        is_latent: Whether it has multi-head latent attention (MLA).
+        has_text_decoder: Whether it is a multimodal model, whose passes may edit the inputs of its language model.
         rope_follows_length: Whether its rotary frequencies depend on a request's length.
         weight_moves: How often `check_unchanged` has found a weight replaced. Graphs from before that are stale.
     """
@@ -48,7 +52,7 @@ class Attachment:
         self._model = model
         self._patches = Patches(model)
         self._users = 0
-        self.is_latent: bool = model.config.model_type == "deepseek_v3"
+        self.has_text_decoder = self._patches.text_decoder is not None
         try:
             self._attach()
         except BaseException as error:
@@ -93,6 +97,10 @@ class Attachment:
             self.weights.close()
             self._patches.undo()
 
+    def recording_masks(self) -> AbstractContextManager[None]:
+        """Within the block the model builds its masks, and each reaches its layers as a `RecordedMask`."""
+        return recording_masks(self._patches)
+
     def check_unchanged(self) -> None:
         """Refuses changes that would bypass the cache or not fit it, and would give no error of their own.
 
@@ -118,14 +126,18 @@ class Attachment:
 
     def _attach(self) -> None:
         model = self._model
-        _check_config(model)
+        _check_frame(model)
         self._patches.apply()
+        self.mixers = attach_mixers(model, self._patches)
+        _check_layer_types(model, self._patches.text_decoder, bool(self.mixers))
         with updated_buffers(model) as own_state:
             self.sites = probe(model, self._patches)
-        _check_sites(model, self.sites.decoder, self.is_latent)
-        if self.is_latent:
-            for site in self.sites.decoder:
-                self._patches.replace_forward(site.module, partial(latent_forward, site.module))
+        if not self.sites.decoder and not self.mixers:
+            raise UnsupportedError(_NO_INTERFACE)
+        _check_sites(model, self.sites.decoder)
+        for site in self.sites.decoder:
+            if site.latent is not None:
+                self._patches.hook(site.latent.expander, catch_latent)
         self._patches.replace(model, _ATTRIBUTE, self)
         # These modules replace their frequencies only for long requests, which the probe has not shown them.
         for module in self._patches.length_dependent_ropes:
@@ -135,11 +147,7 @@ class Attachment:
     def _list_essential_modules(self) -> set[nn.Module]:
         """The modules that were patched or inspected. A replacement would be neither."""
         modules = set(self._patches.redirected_modules)
-        for site in self.sites.decoder + self.sites.encoder:
-            modules.add(site.module)
-            if self.is_latent:
-                modules.add(site.module.kv_b_proj)
-        return modules
+        return modules | {site.module for site in self.sites.decoder + self.sites.encoder}
 
     def _misfits(self) -> list[str]:
         """What is wrong with a model in which tensors or modules were replaced."""
@@ -150,34 +158,53 @@ class Attachment:
         return misfits + sorted({f"{type(module).__name__} module" for module in lost})
 
 
-def _check_config(model: Any) -> None:
-    """Refuses what a probe of four tokens would miss, or would report less clearly."""
-    config = model.config.get_text_config(decoder=True)
-    if not private.uses_attention_interface(model):
-        raise UnsupportedError("its layers do not call Transformers' attention interface")
+def _check_frame(model: Any) -> None:
+    """Refuses a model on which no pass could even start."""
     if model.get_output_embeddings() is None:
         raise UnsupportedError("it has no language-model head; load it with AutoModelForCausalLM or a Seq2Seq class")
-    if model.config.is_encoder_decoder and model.config.model_type not in _ENCODER_DECODERS:
-        raise UnsupportedError(f"the supported encoder-decoders are {', '.join(_ENCODER_DECODERS)}")
-    other_layer_types = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYER_TYPES
-    if other_layer_types:
-        raise UnsupportedError(f"it has layers of type {', '.join(sorted(other_layer_types))}")
-    if private.is_stateful(model):
-        raise UnsupportedError("it keeps recurrent state besides keys and values")
-    if getattr(config, "attn_temperature_tuning", False):
-        raise UnsupportedError("attn_temperature_tuning scales queries by their place in the batch")
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) > 1:
         raise UnsupportedError(f"its weights are spread over {', '.join(sorted(devices))}")
+    if model.config.is_encoder_decoder:
+        _check_encoder_decoder(model)
 
 
-def _check_sites(model: Any, sites: list[Site], is_latent: bool) -> None:
+def _check_encoder_decoder(model: Any) -> None:
+    config = model.config
+    if not hasattr(config, "d_model"):
+        raise UnsupportedError("it is an encoder-decoder whose halves do not share one d_model")
+    if takes_audio(model):
+        has_known_input = hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
+    else:
+        has_known_input = model.main_input_name == "input_ids"
+    if not has_known_input:
+        raise UnsupportedError("its encoder takes neither token ids nor mel features of a fixed length")
+    if hasattr(config, "expert_capacity"):
+        raise UnsupportedError("its experts drop tokens according to what else is in the batch")
+
+
+def _check_layer_types(model: Any, text_decoder: nn.Module | None, has_mixers: bool) -> None:
+    """Refuses what a probe of four tokens would miss, or would report less clearly."""
+    config = model.config.get_text_config(decoder=True)
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if not has_mixers:
+        if private.is_stateful(model) or layer_types & _HYBRID_LAYER_TYPES:
+            raise UnsupportedError("its recurrent layers keep their state outside Transformers' cache")
+        language_model = text_decoder if isinstance(text_decoder, PreTrainedModel) else model
+        if not private.uses_attention_interface(language_model):
+            raise UnsupportedError(_NO_INTERFACE)
+    unknown = layer_types - _ATTENTION_LAYER_TYPES - _HYBRID_LAYER_TYPES
+    if any("indexed" in name or "sparse" in name for name in unknown):
+        raise UnsupportedError("its attention reads only the keys that an indexer picks")
+    if unknown:
+        raise UnsupportedError(f"it has layers of type {', '.join(sorted(unknown))}")
+
+
+def _check_sites(model: Any, sites: list[Site]) -> None:
     """Refuses a decoder whose keys and values one cache cannot hold."""
     if not model.config.is_encoder_decoder and not all(site.mask.causal for site in sites):
         raise UnsupportedError("its attention is not causal, so its keys cannot be cached")
-    if len({(site.head_dim, site.dtype) for site in sites}) > 1:
-        raise UnsupportedError("its layers differ in head size or dtype")
-    if not is_latent and sites[0].value_dim != sites[0].head_dim:
-        raise UnsupportedError(f"its values have size {sites[0].value_dim} and its keys {sites[0].head_dim}")
-    if is_latent and any(type(site.module.kv_b_proj) is not nn.Linear for site in sites):
-        raise UnsupportedError("kv_b_proj is quantised or adapted, so it cannot be folded into the queries")
+    if len({site.dtype for site in sites}) > 1:
+        raise UnsupportedError("its layers differ in dtype")
+    if model.config.is_encoder_decoder and any(site.kv_source is not None for site in sites):
+        raise UnsupportedError("it is an encoder-decoder whose layers share their keys and values")

@@ -1,96 +1,104 @@
-"""DeepSeek's attention over the compressed cache. Transformers' own forward expands it before any hook can see it.
+"""Multi-head latent attention (MLA) over a cache that holds only the compressed latent.
 
-As in DeepSeek's code, `pe` names the part of a head that is rotated, and `nope` the part that is not.
+The model's own `forward` runs, and expands the new tokens' latents into keys and values. A hook catches the latents on
+their way into that expansion. As in DeepSeek's code, `pe` names the part of a head that is rotated, and `nope` the part
+that is not.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+from torch import Tensor, nn
 
 from attnmux import AttentionBackend, AttentionInputType, MLAParams, StarAttention
+from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.passes import Pass, current_pass
+from attnmux.integrations.transformers.sites import Latent
 
 
-def latent_forward(
-    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *args: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """Replaces the attention module's `forward`. It projects and rotates, and hands the latent to a `LatentLayer`."""
-    hidden = hidden_states[0]
-    if module.q_lora_rank is None:
-        query = module.q_proj(hidden)
-    else:
-        query = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(hidden)))
-    query = query.unflatten(1, (module.num_heads, -1))
-    q_nope, q_pe = query.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=2)
-    compressed, k_pe = module.kv_a_proj_with_mqa(hidden).split([module.kv_lora_rank, module.qk_rope_head_dim], dim=1)
+def recognise_latent(module: nn.Module, given: object, result: object, key: Tensor, value: Tensor) -> Latent | None:
+    """Says whether a module's call expanded a latent into these `[1, heads, tokens, size]` keys and values.
 
-    rotate: Any = deepseek.apply_rotary_pos_emb
-    if module.config.rope_interleave:
-        rotate = deepseek.apply_rotary_pos_emb_interleave
-    # The rotation takes [batch, tokens, heads, size].
-    q_pe, k_pe = rotate(q_pe[None], k_pe[None, :, None], *position_embeddings, unsqueeze_dim=2)
-    latent = torch.cat([module.kv_a_layernorm(compressed), k_pe[0, :, 0]], dim=1)
+    That is so if its result is each head's key and value, but for an end of the key that all heads share.
+    """
+    _, heads, tokens, head_dim = key.shape
+    value_dim = value.shape[3]
+    if not isinstance(given, Tensor) or not isinstance(result, Tensor) or given.ndim == 0 or result.ndim == 0:
+        return None
+    nope_dim = result.shape[-1] // heads - value_dim
+    rank = given.shape[-1]
+    if not 0 < nope_dim < head_dim:
+        return None
+    if given.numel() != tokens * rank or result.numel() != tokens * heads * (nope_dim + value_dim):
+        return None
 
-    current = current_pass()
-    layer = current.next_layer(module)
-    output = layer(current, q_nope, q_pe[0], latent)
-    return module.o_proj(output)[None], None
+    k_nope, k_pe = key[0].transpose(0, 1).split([nope_dim, head_dim - nope_dim], dim=2)
+    expanded = torch.cat([k_nope, value[0].transpose(0, 1)], dim=2)
+    if not torch.equal(result.flatten(), expanded.flatten()) or not torch.equal(k_pe, k_pe[:, :1].expand_as(k_pe)):
+        return None
+    if not _is_linear(module, given):
+        return None
+    sizes = MLAParams(
+        q_lora_rank=None,
+        kv_lora_rank=rank,
+        qk_rope_head_dim=head_dim - nope_dim,
+        qk_nope_head_dim=nope_dim,
+        v_head_dim=value_dim,
+    )
+    return Latent(module, sizes)
+
+
+def catch_latent(expander: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook before the expander, which leaves its input in the pass for the attention that follows."""
+    current_pass().compressed_kv = args[0]
 
 
 class LatentLayer:
-    """Rows with nothing cached attend over expanded keys. The others fold `kv_b_proj` into their queries.
+    """Rows with nothing cached attend over expanded keys. The others fold the expansion into their queries.
 
     On STAR all rows do the latter, since `num_contexts` then tells contexts from queries, cached or not.
     """
 
-    def __init__(self, backend: type[AttentionBackend], index: int, module: Any, options: dict[str, Any]) -> None:
-        self._module = module
+    def __init__(
+        self, backend: type[AttentionBackend], index: int, heads: int, latent: Latent, options: dict[str, Any]
+    ) -> None:
+        sizes = latent.sizes
+        self._expander = latent.expander
+        self._sizes = sizes
         self._is_star = issubclass(backend, StarAttention)
-        self._sizes = MLAParams(
-            q_lora_rank=module.q_lora_rank,
-            kv_lora_rank=module.kv_lora_rank,
-            qk_rope_head_dim=module.qk_rope_head_dim,
-            qk_nope_head_dim=module.qk_nope_head_dim,
-            v_head_dim=module.v_head_dim,
-        )
-        options = {**options, "mla_params": self._sizes, "softmax_scale": module.scaling}
-        self._context = backend(index, module.num_heads, module.qk_head_dim, module.num_heads, **options)
-        self._generation = backend(index, module.num_heads, latent_size(module), 1, **options)
+        head_dim = sizes.qk_nope_head_dim + sizes.qk_rope_head_dim
+        self._context = backend(index, heads, head_dim, heads, mla_params=sizes, **options)
+        self._generation = backend(index, heads, latent.cached_size, 1, mla_params=sizes, **options)
 
-    def __call__(self, current: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
+    def attend(self, current: Pass, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
+        """Takes the expanded `[tokens, heads, size]` tensors, and keywords of `AttentionBackend.forward`."""
+        if current.compressed_kv is None:
+            raise UnsupportedError("an attention layer has not expanded its latent, as it did when it was attached")
+        compressed = current.compressed_kv.reshape(len(k), self._sizes.kv_lora_rank)
+        current.compressed_kv = None
+        latent = torch.cat([compressed, k[:, 0, self._sizes.qk_nope_head_dim :]], dim=1)
+
         split = 0 if self._is_star else current.num_context_tokens
         if split == 0:
-            return self._absorbed(current, q_nope, q_pe, latent)
-        if split == len(latent):
-            return self._expanded(current, q_nope, q_pe, latent)
-        contexts = self._expanded(current, q_nope[:split], q_pe[:split], latent[:split])
-        others = self._absorbed(current, q_nope[split:], q_pe[split:], latent[split:])
-        return torch.cat([contexts, others])
-
-    def _expanded(self, current: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
-        sizes = self._sizes
-        heads = q_nope.shape[1]
-        expanded = self._module.kv_b_proj(latent[:, : sizes.kv_lora_rank]).unflatten(1, (heads, -1))
-        k_nope, value = expanded.split([sizes.qk_nope_head_dim, sizes.v_head_dim], dim=2)
-        k_pe = latent[:, None, sizes.kv_lora_rank :].expand_as(q_pe)
-        query = torch.cat([q_nope, q_pe], dim=2)
-        key = torch.cat([k_nope, k_pe], dim=2)
-        fused = torch.cat([query.flatten(1), key.flatten(1), value.flatten(1)], dim=1)
-        return self._context.forward(
-            fused,
-            None,
-            None,
+            return self._absorbed(current, q, latent, keywords)
+        contexts: Tensor = self._context.forward(
+            q[:split],
+            k[:split],
+            v[:split],
             current.metadata,
             attention_input_type=AttentionInputType.context_only,
-            latent_cache=latent,
+            latent_cache=latent[:split],
+            **keywords,
         )
+        if split == len(latent):
+            return contexts
+        return torch.cat([contexts, self._absorbed(current, q[split:], latent[split:], keywords)])
 
-    def _absorbed(self, current: Pass, q_nope: Tensor, q_pe: Tensor, latent: Tensor) -> Tensor:
+    def _absorbed(self, current: Pass, q: Tensor, latent: Tensor, keywords: dict[str, Any]) -> Tensor:
         sizes = self._sizes
-        heads = q_nope.shape[1]
-        weight = self._module.kv_b_proj.weight.unflatten(0, (heads, -1))
+        heads = q.shape[1]
+        q_nope, q_pe = q.split([sizes.qk_nope_head_dim, sizes.qk_rope_head_dim], dim=2)
+        weight = _matrix(self._expander, latent[:, : sizes.kv_lora_rank]).unflatten(0, (heads, -1))
         to_key, to_value = weight.split([sizes.qk_nope_head_dim, sizes.v_head_dim], dim=1)
         # The indices stand for the token, the head, the unrotated part, the latent's rank and the value.
         query = torch.cat([torch.einsum("thn,hnr->thr", q_nope, to_key), q_pe], dim=2)
@@ -102,10 +110,21 @@ class LatentLayer:
             attention_input_type=AttentionInputType.mixed if self._is_star else AttentionInputType.generation_only,
             latent_cache=latent,
             q_pe=q_pe,
+            **keywords,
         )
         return torch.einsum("thr,hvr->thv", output.unflatten(1, (heads, -1)), to_value).flatten(1)
 
 
-def latent_size(module: Any) -> int:
-    """How many values the cache holds for a token: the compressed key and value, then the positional key."""
-    return int(module.kv_lora_rank + module.qk_rope_head_dim)
+def _matrix(expander: nn.Module, example: Tensor) -> Tensor:
+    """The `[outputs, inputs]` matrix that a module applies. An adapted or quantised one shows it on the identity."""
+    if type(expander) is nn.Linear and expander.bias is None:
+        return expander.weight
+    identity = torch.eye(example.shape[-1], dtype=example.dtype, device=example.device)
+    columns: Tensor = expander(identity)
+    return columns.T
+
+
+@torch.no_grad()
+def _is_linear(module: nn.Module, example: Tensor) -> bool:
+    """Whether a module has no bias and no activation. Negating an input and doubling it round nothing."""
+    return torch.allclose(module(-2 * example), -2 * module(example), rtol=1e-2, atol=1e-4)

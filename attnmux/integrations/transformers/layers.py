@@ -3,13 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from attnmux import AttentionBackend, PositionalEmbeddingParams, PositionEmbeddingType, PredefinedAttentionMask
+from attnmux import (
+    AttentionBackend,
+    CustomAttentionMask,
+    PositionalEmbeddingParams,
+    PositionEmbeddingType,
+    PredefinedAttentionMask,
+)
 from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.latent import LatentLayer
 from attnmux.integrations.transformers.passes import Pass, SiteLayer
-from attnmux.integrations.transformers.probe import Site
+from attnmux.integrations.transformers.patches import TUNES_TEMPERATURE
+from attnmux.integrations.transformers.sites import Site
 
 
 def packed(tensor: Tensor) -> Tensor:
@@ -40,27 +48,46 @@ class SelfLayer:
     ) -> None:
         if bias_owner is not None:
             options = {**options, "pos_embd_params": relative_positions(bias_owner)}
-        self._layer = _build(backend, index, site, options)
+        self._layer = _build(backend, index, site, {**options, "attention_chunk_size": site.mask.chunk})
+        # A tree's mask holds the chunks, since they go by a token's depth and not by its index.
+        self._tree_layer = self._layer if site.mask.chunk is None else _build(backend, index, site, options)
+        self._site = site
         self._mask = PredefinedAttentionMask.CAUSAL if site.mask.causal else PredefinedAttentionMask.FULL
-        self._window = site.mask.window
         self._bias_owner = bias_owner
+        self._tunes_temperature = hasattr(site.module, TUNES_TEMPERATURE)
 
     def __call__(
         self, current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: object, **keywords: Any
     ) -> Tensor:
         if current.fills_cross:
             return query.new_zeros(query.shape)
-        bias = None if self._bias_owner is None else bias_table(self._bias_owner).detach()
-        output: Tensor = self._layer.forward(
-            packed(query),
-            packed(key),
-            packed(value),
-            current.metadata,
-            attention_mask=self._mask,
-            attention_window_size=self._window,
-            attention_sinks=keywords.get("s_aux"),
-            relative_attention_bias=bias,
-        )
+        site = self._site
+        q = packed(query)
+        if self._tunes_temperature and current.positions is not None:
+            q = _with_temperature(q, site.module, current.positions)
+
+        options: dict[str, Any] = {"attention_sinks": keywords.get("s_aux")}
+        if self._bias_owner is not None:
+            options["relative_attention_bias"] = bias_table(self._bias_owner).detach()
+        if site.module in current.causal_sites:
+            options["use_bidirectional_spans"] = False
+        if current.trees is None:
+            layer = self._layer
+            options["attention_mask"] = self._mask
+            options["attention_window_size"] = site.mask.window
+        else:
+            layer = self._tree_layer
+            options["attention_mask"] = CustomAttentionMask.CUSTOM
+            options["attention_mask_data"] = current.trees.mask(site.mask)
+            options["attention_window_size"] = current.trees.window(site.mask)
+
+        output: Tensor
+        if isinstance(layer, LatentLayer):
+            output = layer.attend(current, q, packed(key), packed(value), **options)
+        elif site.kv_source is None:
+            output = layer.forward(q, packed(key), packed(value), current.metadata, **options)
+        else:
+            output = layer.forward(q, None, None, current.metadata, **options)
         return output
 
 
@@ -68,7 +95,7 @@ class CrossLayer:
     """Cross attention. One pass stores the encoder's keys and values, and the later ones only read them."""
 
     def __init__(self, backend: type[AttentionBackend], index: int, site: Site, options: dict[str, Any]) -> None:
-        self._layer = _build(backend, index, site, options)
+        self._layer = _build_plain(backend, index, site, options)
 
     def __call__(
         self, current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: object, **keywords: object
@@ -89,13 +116,7 @@ class Stack:
     """
 
     def __init__(
-        self,
-        backend: type[AttentionBackend],
-        sites: list[Site],
-        options: dict[str, Any],
-        *,
-        is_decoder: bool,
-        is_latent: bool = False,
+        self, backend: type[AttentionBackend], sites: list[Site], options: dict[str, Any], *, is_decoder: bool
     ) -> None:
         self.self_sites: list[Site] = []
         self.cross_sites: list[Site] = []
@@ -108,9 +129,6 @@ class Stack:
             if is_decoder and not site.mask.causal:
                 self._layers.append(CrossLayer(backend, len(self.cross_sites), site, options))
                 self.cross_sites.append(site)
-            elif is_latent:
-                self._layers.append(LatentLayer(backend, len(self.self_sites), site.module, options))
-                self.self_sites.append(site)
             else:
                 self._layers.append(SelfLayer(backend, len(self.self_sites), site, options, bias_owner))
                 self.self_sites.append(site)
@@ -128,14 +146,31 @@ class Stack:
         return next_layer
 
 
-def _build(backend: type[AttentionBackend], index: int, site: Site, options: dict[str, Any]) -> AttentionBackend:
-    return backend(
-        index,
-        site.num_heads,
-        site.head_dim,
-        site.num_kv_heads,
-        softmax_scale=site.scale,
-        logits_soft_cap=site.soft_cap,
-        attention_chunk_size=site.mask.chunk,
-        **options,
-    )
+def _build(
+    backend: type[AttentionBackend], index: int, site: Site, options: dict[str, Any]
+) -> AttentionBackend | LatentLayer:
+    if site.latent is None:
+        return _build_plain(backend, index, site, options)
+    return LatentLayer(backend, index, site.num_heads, site.latent, _with_logit_options(options, site))
+
+
+def _build_plain(backend: type[AttentionBackend], index: int, site: Site, options: dict[str, Any]) -> AttentionBackend:
+    options = _with_logit_options(options, site)
+    # These two are given only where they matter, since a plug-in's constructor may not know them.
+    if site.value_dim != site.head_dim:
+        options["v_head_dim"] = site.value_dim
+    if site.kv_source is not None:
+        options["kv_source_layer"] = site.kv_source
+    return backend(index, site.num_heads, site.head_dim, site.num_kv_heads, **options)
+
+
+def _with_logit_options(options: dict[str, Any], site: Site) -> dict[str, Any]:
+    return {**options, "softmax_scale": site.scale, "logits_soft_cap": site.soft_cap}
+
+
+def _with_temperature(q: Tensor, module: Any, positions: Tensor) -> Tensor:
+    """Llama 4 scales the queries of its layers without RoPE up, by the logarithm of their position."""
+    steps = torch.floor((positions.float() + 1) / module.floor_scale)
+    scales = 1 + module.attn_scale * torch.log1p(steps)
+    scaled: Tensor = q * scales[:, None, None]
+    return scaled.to(q.dtype)

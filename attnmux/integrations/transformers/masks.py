@@ -1,13 +1,15 @@
 """Reading which keys a layer's mask lets a query see. Some models state their windows and chunks nowhere else."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
+from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
 from attnmux.errors import UnsupportedError
 
 _SAMPLE_QUERIES = 5
+_OWN_USE = "its layers compute with the attention mask themselves, as those that select or bias keys do"
 
 
 class MaskPattern(NamedTuple):
@@ -18,11 +20,48 @@ class MaskPattern(NamedTuple):
     chunk: int | None = None
 
 
+class _TensorUseError(UnsupportedError, AttributeError):
+    """A refusal if the model needs a tensor's attribute, and a plain no if it only asks with `hasattr`."""
+
+
 class RecordedMask:
     """Stands in for a mask on its way to the layer that it belongs to. It keeps the mask function's arguments."""
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
+
+    def __getitem__(self, index: Any) -> Self:
+        """Models slice their masks to the tokens that they keep, and a packed pass keeps all."""
+        for part in index if isinstance(index, tuple) else [index]:
+            if not isinstance(part, slice) or part.start or part.stop is not None or part.step is not None:
+                raise UnsupportedError(_OWN_USE)
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _TensorUseError(_OWN_USE)
+
+    def _refuse_arithmetic(self, *operands: object) -> NoReturn:
+        raise UnsupportedError(_OWN_USE)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = __invert__ = _refuse_arithmetic
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(_OWN_USE)
+
+    def rows(self, first_query: int, num_queries: int, num_keys: int) -> Tensor:
+        """Evaluates the mask for some consecutive queries, as boolean `[queries, keys]` on the model's device."""
+        mask = sdpa_mask(
+            batch_size=1,
+            q_length=num_queries,
+            kv_length=num_keys,
+            q_offset=first_query,
+            mask_function=self._arguments["mask_function"],
+            allow_is_causal_skip=False,
+            use_vmap=self._arguments.get("use_vmap", False),
+            device=self._arguments["device"],
+        )
+        return cast(Tensor, mask)[0, 0]
 
     def pattern(self) -> MaskPattern:
         """Evaluates the mask for a few queries around the place where a window or a chunk would end.
@@ -33,16 +72,7 @@ class RecordedMask:
         size = self._arguments.get("local_size")
         first_query = max((size or 0) - 2, 0)
         num_keys = first_query + _SAMPLE_QUERIES
-        actual = sdpa_mask(
-            batch_size=1,
-            q_length=_SAMPLE_QUERIES,
-            kv_length=num_keys,
-            q_offset=first_query,
-            mask_function=self._arguments["mask_function"],
-            allow_is_causal_skip=False,
-            use_vmap=self._arguments.get("use_vmap", False),
-            device=self._arguments["device"],
-        )
+        actual = self.rows(first_query, _SAMPLE_QUERIES, num_keys).cpu()
         keys = torch.arange(num_keys, device="cpu")
         queries = keys[first_query:, None]
         causal = keys <= queries
@@ -51,6 +81,6 @@ class RecordedMask:
             candidates[MaskPattern(causal=True, window=size)] = causal & (keys > queries - size)
             candidates[MaskPattern(causal=True, chunk=size)] = causal & (keys // size == queries // size)
         for pattern, expected in candidates.items():
-            if actual is not None and torch.equal(actual[0, 0].cpu(), expected):
+            if torch.equal(actual, expected):
                 return pattern
         raise UnsupportedError("its mask is not causal, windowed, chunked or full")

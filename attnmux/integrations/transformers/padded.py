@@ -80,7 +80,9 @@ def rows_of(mask: object, batch: int, q_len: int, k_len: int, relative: bool) ->
 
 def _as_bool(mask: object, q_len: int, k_len: int) -> Tensor:
     """Gives the mask as `[batch, queries, keys]`, with True where a key is visible."""
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[2] not in (1, q_len):
+    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] != 1:
+        raise UnsupportedError(f"attention_mask must be [batch, 1, {q_len}, {k_len}], got a mask for each head")
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[2] not in (1, q_len):
         got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise UnsupportedError(f"attention_mask must be [batch, 1, {q_len}, {k_len}], got {got}")
     matrix = mask[:, 0, :, :k_len]

@@ -3,30 +3,49 @@
 import weakref
 from collections import abc
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, overload
 
 from torch import Tensor
 
-from attnmux import KvCacheConfig, KVCacheManager, Mapping, StarAttention, get_attention_backend, star_partition
-from attnmux.arrays import Ints, IntsLike, as_int
+from attnmux import KvCacheConfig, Mapping, StarAttention, get_attention_backend
+from attnmux.arrays import IntsLike, as_int
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.integrations.transformers.adapters import unwrap
 from attnmux.integrations.transformers.attachment import Attachment
-from attnmux.integrations.transformers.batches import chunked, read_features, read_ids, read_tokens
-from attnmux.integrations.transformers.runner import Runner
+from attnmux.integrations.transformers.batches import (
+    Sampled,
+    Wanted,
+    check_sampled,
+    read_features,
+    read_hidden_layers,
+    read_ids,
+    read_tokens,
+)
+from attnmux.integrations.transformers.contexts import ingest_contexts
+from attnmux.integrations.transformers.passes import StepOutput
+from attnmux.integrations.transformers.probe import takes_audio
+from attnmux.integrations.transformers.requests import RequestMethods
+from attnmux.integrations.transformers.runner import Runner, RunnerOptions
+from attnmux.integrations.transformers.trees import read_trees
+from attnmux.integrations.transformers.twins import note_digest
 from attnmux.kvcache.ids import RequestId
+from attnmux.limits import MAX_STEP_TOKENS
 
 _LAYER_OPTIONS = ("quant_config", "batch_invariant", "inner_backend")
 
+_Tokens: TypeAlias = abc.Mapping[Any, IntsLike | Sampled]
 
-class PagedModel:
+
+class PagedModel(RequestMethods):
     """Switches a model's attention to attnmux, until `detach()` or the end of a `with` block.
 
     The weights may change in between. Cached prefixes and CUDA graphs that belong to the old ones are then dropped;
     `reset_prefix_cache` tells of the changes that cannot be noticed.
 
     Args:
-        model: A Transformers model with a language-model head, on its final device and in its final dtype.
+        model: A Transformers model with a language-model head, on its final device and in its final dtype. It may
+            be wrapped by PEFT.
         backend: The name of the attention backend.
         max_tokens: The size of the cache.
         mapping: Star's block size and ranks. It goes with `backend="STAR"`.
@@ -34,8 +53,10 @@ class PagedModel:
         enable_block_reuse: Whether `admit` and `ingest` reuse cached prefixes.
         max_encoder_tokens: The size of an encoder-decoder's cross cache. The default is `max_tokens`.
         max_window_tokens: Gives windowed layers a pool of this size, in which they release what they no longer see.
-        max_draft_tokens: Steps with up to `1 + max_draft_tokens` tokens in every row are replayed as CUDA graphs.
+        max_draft_tokens: The most draft tokens that follow a row's first. `rewind` can always go back so far.
         cuda_graphs: Whether to use graphs where the model allows them.
+        max_graph_tokens: A step with prompts is replayed as a graph if it has at most so many tokens.
+        max_state_slots: How many states of its recurrent layers the cache holds, as in `KvCacheConfig`.
         **layer_options: `quant_config`, `batch_invariant` and Star's `inner_backend`, which go to every layer.
 
     Raises:
@@ -58,6 +79,8 @@ class PagedModel:
         max_window_tokens: int | None = None,
         max_draft_tokens: int = 0,
         cuda_graphs: bool = True,
+        max_graph_tokens: int = 4096,
+        max_state_slots: int | None = None,
         **layer_options: Any,
     ) -> None:
         for name in layer_options:
@@ -70,76 +93,100 @@ class PagedModel:
             max_tokens=max_tokens,
             enable_block_reuse=enable_block_reuse,
             max_window_tokens=max_window_tokens,
+            max_state_slots=max_state_slots,
             max_rewind_tokens=as_int(max_draft_tokens, "max_draft_tokens"),
         )
+        options = RunnerOptions(
+            backend=layer_class,
+            layer_options=layer_options,
+            cache_config=config,
+            tokens_per_block=tokens_per_block,
+            max_encoder_tokens=max_tokens if max_encoder_tokens is None else max_encoder_tokens,
+            mapping=mapping,
+            cuda_graphs=cuda_graphs,
+            max_graph_tokens=as_int(max_graph_tokens, "max_graph_tokens", 1, MAX_STEP_TOKENS),
+        )
         self.model = model
+        self._model = unwrap(model)
         self.mapping = mapping
         self.is_star = issubclass(layer_class, StarAttention)
-        self._attachment = Attachment.acquire(model)
+        self._attachment = Attachment.acquire(self._model)
         # The model is restored even if this object is collected without a call of detach().
         self._release = weakref.finalize(self, _release, weakref.ref(self._attachment))
         try:
             self._check_combination(config)
-            self._open_runner: Runner | None = Runner(
-                model,
-                self._attachment,
-                layer_class,
-                layer_options,
-                config,
-                tokens_per_block=tokens_per_block,
-                max_encoder_tokens=max_tokens if max_encoder_tokens is None else max_encoder_tokens,
-                mapping=mapping,
-                cuda_graphs=cuda_graphs,
-            )
+            self._open_runner = Runner(self._model, self._attachment, options)
         except BaseException:
             self._release()
             raise
-        self._vocab_size: int = model.get_input_embeddings().weight.shape[0]
-
-    @property
-    def cache(self) -> KVCacheManager:
-        """The decoder's cache."""
-        return self._runner.cache
-
-    @property
-    def cross_cache(self) -> KVCacheManager | None:
-        """The cache of an encoder's keys and values, or None if the model is a decoder alone."""
-        return self._runner.cross_cache
+        self._vocab_size: int = self._model.get_input_embeddings().weight.shape[0]
 
     @property
     def eager_reason(self) -> str | None:
         """Why decode steps are not replayed as CUDA graphs, or None if they are."""
-        return self._runner.eager_reason
+        return self._runner.graphs.eager_reason
 
-    def step(self, tokens: abc.Mapping[Any, IntsLike], *, all_logits: bool = False) -> Tensor:
+    @property
+    def prefill_eager_reason(self) -> str | None:
+        """Why steps with prompts, chunks or unequal rows are not replayed as CUDA graphs, or None if they are."""
+        return self._runner.graphs.prefill_eager_reason
+
+    def capture_graphs(self) -> None:
+        """Captures the CUDA graphs of all sizes now. Otherwise each is captured by the first step that needs it.
+
+        Raises:
+            InvalidInputError: The model was moved, resized or switched to training.
+        """
+        self._checked_runner().graphs.capture()
+
+    @overload
+    def step(self, tokens: _Tokens, *, hidden_layers: None = None, **options: Any) -> Tensor: ...
+
+    @overload
+    def step(self, tokens: _Tokens, *, hidden_layers: Sequence[int], **options: Any) -> StepOutput: ...
+
+    def step(  # type: ignore[misc]
+        self,
+        tokens: _Tokens,
+        *,
+        all_logits: bool = False,
+        sampled: Tensor | None = None,
+        trees: abc.Mapping[Any, IntsLike] | None = None,
+        hidden_layers: Sequence[int] | None = None,
+    ) -> Tensor | StepOutput:
         """Appends tokens to requests, and runs the model on them. A step that raises changes nothing.
 
         Args:
-            tokens: One or more token ids for each request id. A request that is not known yet starts here.
+            tokens: For each request id, one or more token ids or a `Sampled`. An unknown request starts here.
             all_logits: Whether every token gets logits, and not only each request's last.
+            sampled: The flat tensor of ids, on the model's device, into which each `Sampled` points. The step does
+                not wait for its values, so on a GPU they must be in the vocabulary.
+            trees: For each request whose tokens form a tree of drafts, the index of each token's parent among them, or
+                -1 for a root. Call `keep_path` before that request's next step.
+            hidden_layers: Indices into the `hidden_states` that Transformers' model returns. -1 is the final state.
 
         Returns:
-            `[requests, vocabulary]` logits, or `[tokens, vocabulary]`, in the order of `tokens`.
+            `[requests, vocabulary]` logits, or `[tokens, vocabulary]`, in the order of `tokens`. With `hidden_layers`,
+            a `StepOutput` of those logits and the states.
 
         Raises:
             OutOfPagesError: The cache has no room for the tokens.
             InvalidInputError: A token is outside the vocabulary or differs from the admitted prompt, a request would
                 grow too long, or the model was moved, resized or switched to training.
+            UnsupportedError: The model cannot take a tree.
         """
         runner = self._checked_runner()
-        batch = read_tokens(tokens, "tokens", self._vocab_size)
+        if sampled is not None:
+            check_sampled(sampled, runner.cache.device)
+        batch = read_tokens(tokens, "tokens", self._vocab_size, sampled)
         self._check_encoded(batch.ids)
-        cache = runner.cache
-        if not cache.config.enable_block_reuse:
-            return runner.step(batch, all_logits)
-
-        # A page under the wrong ids would be served to other requests, so announced ids are compared first.
-        unnamed = {request_id: cache.core.unnamed(request_id, row) for request_id, row in batch.by_request().items()}
-        logits = runner.step(batch, all_logits)
-        for request_id, token_ids in unnamed.items():
-            if len(token_ids):
-                cache.record_tokens(request_id, token_ids)
-        return logits
+        ancestries = {}
+        if trees is not None:
+            self._check_takes_trees()
+            ancestries = read_trees(trees, dict(zip(batch.ids, batch.lens.tolist(), strict=True)))
+        if hidden_layers is None:
+            return runner.step(batch, Wanted(bool(all_logits)), ancestries).logits
+        return runner.step(batch, Wanted(bool(all_logits), read_hidden_layers(hidden_layers)), ancestries)
 
     def ingest(
         self,
@@ -169,11 +216,8 @@ class PagedModel:
             raise InvalidInputError("an encoder-decoder takes its source in encode(), and decoder tokens in step()")
         batch = read_tokens(contexts, "contexts", self._vocab_size)
         self._check_new(batch.ids, "contexts")
-        whole = batch.by_request()
         try:
-            self._compute_contexts(whole, chunk_size, namespace, progress)
-            for request_id, context in whole.items():
-                runner.note_context(request_id, context)
+            ingest_contexts(runner, batch.by_request(), self.mapping, chunk_size, namespace, progress)
         except BaseException:
             for request_id in batch.ids:
                 if request_id in runner.cache:
@@ -191,10 +235,10 @@ class PagedModel:
             InvalidInputError: A request exists, a source does not fit the model, or the model has no encoder.
         """
         runner = self._checked_runner()
-        model = self.model
+        model = self._model
         if runner.cross_cache is None:
             raise InvalidInputError(f"encode needs an encoder-decoder, got {type(model).__name__}")
-        if model.config.model_type == "whisper":
+        if takes_audio(model):
             ids = read_ids(sources, "sources")
             inputs = read_features(sources, model)
             lens = [model.config.max_source_positions] * len(ids)
@@ -209,13 +253,22 @@ class PagedModel:
         self._check_new(ids, "sources")
         runner.encode(ids, inputs, lens)
 
-    def admit(self, request_id: RequestId, token_ids: IntsLike, *, namespace: Any = None) -> int:
+    def admit(
+        self,
+        request_id: RequestId,
+        token_ids: IntsLike,
+        *,
+        namespace: Any = None,
+        media: abc.Mapping[str, Any] | None = None,
+    ) -> int:
         """Starts a request by announcing the prompt that `step` will bring.
 
         Args:
             request_id: The new request's id.
             token_ids: Its whole prompt.
             namespace: Prefixes are reused only among requests with equal namespaces.
+            media: The processor's other tensors for this prompt, such as `pixel_values`. The model's encoders run on
+                them here.
 
         Returns:
             How many of the prompt's tokens are cached already. Give `step` the rest, of which there is at least one.
@@ -229,7 +282,12 @@ class PagedModel:
             raise InvalidInputError("an encoder-decoder's requests start with encode(), not admit()")
         if self.is_star:
             raise InvalidInputError("on STAR, cached prefixes are contexts: start requests with ingest(), not admit()")
-        num_cached = runner.cache.admit(request_id, token_ids, namespace=namespace)
+        if media is None:
+            num_cached = runner.cache.admit(request_id, token_ids, namespace=namespace)
+            note_digest(runner.cache, request_id, token_ids, namespace)
+        else:
+            runner.check_model()
+            num_cached = runner.media.admit(request_id, token_ids, media, namespace)
         runner.note_prompt(request_id, len(token_ids))
         return num_cached
 
@@ -243,90 +301,6 @@ class PagedModel:
         cache = self._runner.cache
         self._attachment.weights.note_change()
         cache.drop_stale_prefixes()
-
-    def fork(self, parent: RequestId, child: RequestId) -> None:
-        """Starts a request that shares another's pages.
-
-        Args:
-            parent: The id of a known request.
-            child: The new request's id.
-
-        Raises:
-            InvalidInputError: `parent` is unknown, or `child` exists.
-        """
-        if any(child in cache for cache in self._caches):
-            raise InvalidInputError(f"request {child!r} is already in the cache")
-        try:
-            for cache in self._caches:
-                cache.fork(parent, child)
-        except BaseException:  # An interrupt must not leave the child in one cache of two.
-            self._free_everywhere(child)
-            raise
-
-    def reorder(self, request_ids: Sequence[RequestId], parents: IntsLike) -> None:
-        """Exchanges histories among beams.
-
-        Args:
-            request_ids: The beams' ids.
-            parents: Beam `b` continues the history of `request_ids[parents[b]]`.
-
-        Raises:
-            InvalidInputError: A request is unknown, or a parent is out of range.
-        """
-        for cache in self._caches:
-            cache.reorder(request_ids, parents)
-
-    def rewind(self, request_id: RequestId, num_tokens: int) -> None:
-        """Drops a request's latest tokens, such as rejected drafts.
-
-        Args:
-            request_id: The request's id.
-            num_tokens: How many to drop.
-
-        Raises:
-            InvalidInputError: The request is unknown, or cannot go back so far.
-        """
-        self.cache.rewind(request_id, num_tokens)
-
-    def swap_out(self, request_id: RequestId) -> None:
-        """Moves a request's decoder pages to the host. Its cross pages stay.
-
-        Args:
-            request_id: The request's id.
-
-        Raises:
-            InvalidInputError: The request is unknown, or is swapped out already.
-        """
-        self.cache.swap_out(request_id)
-
-    def swap_in(self, request_id: RequestId) -> None:
-        """Brings back a request that was swapped out.
-
-        Args:
-            request_id: The request's id.
-
-        Raises:
-            OutOfPagesError: The cache has no room for it.
-            InvalidInputError: The request is not swapped out.
-        """
-        self.cache.swap_in(request_id)
-
-    def free(self, request_id: RequestId) -> None:
-        """Ends a request, and gives its pages back.
-
-        Args:
-            request_id: The request's id.
-
-        Raises:
-            InvalidInputError: The request is unknown.
-        """
-        try:
-            for cache in self._caches:
-                cache.free(request_id)
-        except BaseException:
-            if request_id not in self.cache:  # An interrupt must not leave the encoder's keys behind.
-                self._free_everywhere(request_id)
-            raise
 
     def detach(self) -> None:
         """Lets go of the caches, and gives the model its own attention back unless another `PagedModel` uses it.
@@ -346,69 +320,39 @@ class PagedModel:
     def __exit__(self, *exception: object) -> None:
         self.detach()
 
-    @property
-    def _runner(self) -> Runner:
-        if self._open_runner is None:
-            raise InvalidInputError("this PagedModel was detached")
-        return self._open_runner
-
-    @property
-    def _caches(self) -> list[KVCacheManager]:
-        if self.cross_cache is None:
-            return [self.cache]
-        return [self.cache, self.cross_cache]
-
-    def _free_everywhere(self, request_id: RequestId) -> None:
-        for cache in self._caches:
-            if request_id in cache:
-                cache.free(request_id)
-
     def _checked_runner(self) -> Runner:
         runner = self._runner
         runner.check_model()
         return runner
 
-    def _compute_contexts(
-        self,
-        contexts: dict[RequestId, Ints],
-        chunk_size: int,
-        namespace: Any,
-        progress: Callable[[int, int], object] | None,
-    ) -> None:
-        """Runs the model on what is left of each context: this rank's share, or what follows a cached prefix."""
-        remaining = {}
-        for request_id, context in contexts.items():
-            if self.mapping is not None and self.mapping.cp_size > 1:
-                remaining[request_id] = context[star_partition(len(context), self.mapping).numpy()]
-            else:
-                num_cached = self.cache.admit(request_id, context, namespace=namespace)
-                remaining[request_id] = context[num_cached:]
-        context_lens = {request_id: len(context) for request_id, context in contexts.items()}
-        total = sum(map(len, remaining.values()))
-        done = 0
-        for chunk in chunked(remaining, chunk_size):
-            self._runner.ingest(chunk, context_lens)
-            done += len(chunk.tokens)
-            if progress is not None:
-                progress(done, total)
-
     def _check_combination(self, config: KvCacheConfig) -> None:
-        name = type(self.model).__name__
+        name = type(self._model).__name__
         mapping = self.mapping
         if mapping is not None and mapping.tp_size > 1:
             raise UnsupportedError(f"PagedModel does not shard weights, got mapping.tp_size={mapping.tp_size}")
         has_star_config = mapping is not None and mapping.cp_config is not None
         if self.is_star != has_star_config:
             raise InvalidInputError(f'backend="STAR" and a mapping with a cp_config need each other, got {mapping!r}')
-        if self.model.config.is_encoder_decoder and (self.is_star or config.enable_block_reuse):
+        if self._model.config.is_encoder_decoder and (self.is_star or config.enable_block_reuse):
             raise UnsupportedError(f"{name} is an encoder-decoder, which takes neither STAR nor enable_block_reuse")
         if config.enable_block_reuse and self._attachment.rope_follows_length:
             raise UnsupportedError(
                 f"enable_block_reuse: {name} rotates a prefix according to the whole prompt's length"
             )
+        if self.is_star and self._attachment.mixers:
+            raise UnsupportedError(f"STAR cannot cut the contexts of {name}: its recurrent layers see every token")
         has_windows = any(site.mask.window for site in self._attachment.sites.decoder)
         if config.max_window_tokens is not None and not has_windows:
             raise InvalidInputError(f"max_window_tokens needs windowed layers, and {name} has none")
+
+    def _check_takes_trees(self) -> None:
+        name = type(self._model).__name__
+        if self.mapping is not None and self.mapping.cp_size > 1:
+            raise UnsupportedError("trees: a context that is split across ranks takes no custom mask")
+        if self._attachment.mixers:
+            raise UnsupportedError(f"trees: {name} has a recurrent state, which follows one chain of tokens")
+        if any(hasattr(site.module, "has_relative_attention_bias") for site in self._attachment.sites.decoder):
+            raise UnsupportedError(f"trees: the attention bias of {name} goes by a token's index, not by its depth")
 
     def _check_new(self, ids: list[RequestId], name: str) -> None:
         for request_id in ids:

@@ -18,6 +18,9 @@ from attnmux.integrations.transformers.passes import attention, current_pass
 IMPLEMENTATION = "attnmux_paged"
 AttentionInterface.register(IMPLEMENTATION, attention)
 
+# An attention module with this attribute leaves the scaling of its queries by their positions to our layer.
+TUNES_TEMPERATURE = "attnmux_tunes_temperature"
+
 
 class Patches:
     """The changes made to one model, and the way to undo them.
@@ -25,28 +28,40 @@ class Patches:
     Attributes:
         redirected_modules: The modules that were given another `forward`, or a hook before it.
         length_dependent_ropes: The rotary modules whose frequencies change with the length.
-        sets_positions: Whether a patch gives the model its positions, since it would ignore `position_ids`.
+        text_decoder: The language model inside a multimodal one, or None. The towers beside it keep their attention.
     """
 
     def __init__(self, model: Any) -> None:
         self.redirected_modules: list[nn.Module] = []
         self.length_dependent_ropes: list[nn.Module] = []
-        self.sets_positions = False
+        self.text_decoder = _text_decoder(model)
         self._model = model
+        self._model_config = model.config
         self._undo = ExitStack()
         self._config_copies: dict[int, PreTrainedConfig] = {}  # The key is the original's id.
 
     def apply(self) -> None:
         """Makes the changes that every pass needs."""
         model = self._model
+        language_modules = set((self.text_decoder or model).modules())
         for module in model.modules():
-            self._patch_module(module)
-        self._hook(model.get_output_embeddings(), _select_kept_tokens)
-        if model.config.model_type in ("bart", "whisper"):
-            self._use_packed_positions(model.get_decoder().embed_positions)
-        if model.config.model_type == "bart" and model.config.is_encoder_decoder:
-            self._use_packed_positions(model.get_encoder().embed_positions)
+            self.replace(module, "training", False)
+            if module in language_modules or vars(module).get("config") is self._model_config:
+                self._patch_module(module)
+        self._link_config_copies()
+        self.hook(model.get_output_embeddings(), _select_kept_tokens)
+        if self.text_decoder is not None:
+            self.hook(self.text_decoder, _edit_decoder_inputs)
         self.select(IMPLEMENTATION)
+
+    def use_packed_positions(self, stack: nn.Module) -> None:
+        """Gives an encoder's or a decoder's table of positions, if it has one, those of the pass.
+
+        BART and its relatives ignore `position_ids`. The probe checks that the table still gives what it gave before.
+        """
+        table = getattr(stack, "embed_positions", None)
+        if isinstance(table, nn.Embedding):
+            self.replace_forward(table, partial(_learned_positions, table))
 
     def select(self, implementation: str) -> None:
         """Has every layer call the attention function that is registered under this name."""
@@ -66,12 +81,16 @@ class Patches:
         self.replace(module, "forward", forward)
         self.redirected_modules.append(module)
 
+    def hook(self, module: nn.Module, hook: Callable[..., Any]) -> None:
+        """Has `hook(module, args, kwargs)` run before a module's `forward` until `undo`."""
+        self._undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.redirected_modules.append(module)
+
     def undo(self) -> None:
         """Restores the model."""
         self._undo.close()
 
     def _patch_module(self, module: nn.Module) -> None:
-        self.replace(module, "training", False)
         config = vars(module).get("config")
         if isinstance(config, PreTrainedConfig):
             # The module gets a copy, since another model may have been built from the same configuration object.
@@ -86,15 +105,35 @@ class Patches:
             self.length_dependent_ropes.append(module)
             self.replace_forward(module, partial(_rotary_by_row, module.forward, limit))
         if hasattr(module, "has_relative_attention_bias"):
-            self._hook(module, _skip_dense_bias)
+            self.hook(module, _skip_dense_bias)
+        if vars(module).get("attn_temperature_tuning") and not module.use_rope:
+            # The module would take a token's place in the packed batch for its position.
+            self.replace(module, "attn_temperature_tuning", False)
+            self.replace(module, TUNES_TEMPERATURE, True)
 
-    def _hook(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        self._undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        self.redirected_modules.append(module)
+    def _link_config_copies(self) -> None:
+        """A multimodal model builds its masks from the text configuration within its own, so that must be the copy."""
+        for config in self._config_copies.values():
+            for name, value in vars(config).items():
+                vars(config)[name] = self._config_copies.get(id(value), value)
 
-    def _use_packed_positions(self, table: nn.Embedding) -> None:
-        self.sets_positions = True
-        self.replace_forward(table, partial(_learned_positions, table))
+
+def _text_decoder(model: Any) -> nn.Module | None:
+    if model.config.is_encoder_decoder or model.config.get_text_config(decoder=True) is model.config:
+        return None
+    decoder: nn.Module = model.get_decoder()
+    if decoder is model or vars(decoder).get("config") is model.config:
+        return None
+    return decoder
+
+
+def _edit_decoder_inputs(
+    decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    edit = current_pass().edit_decoder_inputs
+    if edit is None:
+        return args, kwargs
+    return args, edit(kwargs)
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:
@@ -149,7 +188,7 @@ def _rotary_by_row(
 
     def tables_for(positions: Tensor) -> Any:
         # Dynamic scaling remembers its longest input, and a short one resets it.
-        forward(x, torch.zeros_like(positions[:, :1]), *args, **kwargs)
+        forward(x, torch.zeros_like(positions[..., :1]), *args, **kwargs)
         return forward(x, positions, *args, **kwargs)
 
     short_positions = position_ids.clone()
@@ -159,12 +198,19 @@ def _rotary_by_row(
         span = slice(span.stop, span.stop + row.new_tokens)
         if row.whole_length > limit:
             # One more position, which is cut off again below, shows the module the row's whole length.
-            last_position = position_ids.new_full((1, 1), row.whole_length - 1)
-            long_rows.append((span, tables_for(torch.cat([position_ids[:, span], last_position], dim=1))))
-            short_positions[:, span] = 0
+            last_position = torch.full_like(position_ids[..., :1], row.whole_length - 1)
+            long_rows.append((span, tables_for(torch.cat([position_ids[..., span], last_position], dim=-1))))
+            short_positions[..., span] = 0
 
     tables = tables_for(short_positions)
     for span, row_tables in long_rows:
-        for table, row_table in zip(tables, row_tables, strict=True):
+        for table, row_table in zip(_as_tuple(tables), _as_tuple(row_tables), strict=True):
             table[:, span] = row_table[:, :-1]
+    return tables
+
+
+def _as_tuple(tables: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A rotary module gives the cosines and the sines, or one complex table."""
+    if isinstance(tables, Tensor):
+        return (tables,)
     return tables

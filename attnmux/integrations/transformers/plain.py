@@ -116,7 +116,7 @@ def _convention_of_class(config_class: type) -> _Convention:
     private.check()
     for base in config_class.__mro__:
         file_name = base.__module__.replace(".configuration_", ".modeling_")
-        if ".modeling_" not in file_name or file_name not in sys.modules or file_name == PreTrainedModel.__module__:
+        if file_name == base.__module__ or file_name not in sys.modules or file_name == PreTrainedModel.__module__:
             continue
         members = vars(sys.modules[file_name])
         if "ALL_ATTENTION_FUNCTIONS" not in members:

@@ -1,18 +1,20 @@
 """Learning what a model's attention layers do by watching them on four tokens, and refusing what cannot be packed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnmux.errors import UnsupportedError
+from attnmux.integrations.transformers.latent import recognise_latent
 from attnmux.integrations.transformers.masks import MaskPattern, RecordedMask
 from attnmux.integrations.transformers.passes import Pass, SiteLayer, attention
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
+from attnmux.integrations.transformers.sites import Latent, Site, Sites
 from attnmux.integrations.transformers.syncs import SyncWatch
 
 _WITH_MASKS = "attnmux_probe"
@@ -23,34 +25,16 @@ AttentionMaskInterface.register(_WITH_MASKS, RecordedMask)
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "labels", "token_type_ids", "encoder_hidden_states"}
 
 
-@dataclass
-class Site:
-    """One call of the attention function. Sites are told apart by their order, as `layer_idx` is not unique."""
-
-    module: Any
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    value_dim: int
-    dtype: torch.dtype
-    scale: float
-    soft_cap: float | None
-    mask: MaskPattern
+# Runs the encoder or the decoder in the given pass, and gives a result for each token.
+_Run: TypeAlias = Callable[[Pass], Tensor]
 
 
-@dataclass
-class Sites:
-    """What the probe found.
+class _Call(NamedTuple):
+    """A site, and the tensors that it was given."""
 
-    Attributes:
-        decoder: The decoder's calls of the attention function, in order.
-        encoder: The encoder's, if there is one.
-        host_sync: An operation of the decoder that a CUDA graph cannot hold, or None.
-    """
-
-    decoder: list[Site] = field(default_factory=list)
-    encoder: list[Site] = field(default_factory=list)
-    host_sync: str | None = None
+    site: Site
+    key: Tensor
+    value: Tensor
 
 
 def probe(model: Any, patches: Patches) -> Sites:
@@ -59,26 +43,41 @@ def probe(model: Any, patches: Patches) -> Sites:
     Raises:
         UnsupportedError: The model would give wrong results on a packed batch.
     """
-    sites = Sites()
     positions = torch.arange(4, device=model.device)
     vocab_size = model.get_input_embeddings().weight.shape[0]
     tokens = (positions + 5) % vocab_size  # The lowest ids are often special tokens.
 
-    patches.select(_WITH_MASKS)
-    logits = Pass(_recording_into(sites.decoder), positions).decode(model, tokens)
-    if model.config.is_encoder_decoder:
-        Pass(_recording_into(sites.encoder), positions).encode(model, _sample_source(model, tokens))
-    elif not patches.sets_positions:
-        with_own_positions = Pass(_recording_into([]), positions=None).decode(model, tokens)
-        if _differ(logits, with_own_positions):
-            raise UnsupportedError("its positions do not count from 0")
-    patches.select(IMPLEMENTATION)
+    sites = Sites()
+    with recording_masks(patches):
+        sites.decoder = _find_sites(patches, model.get_decoder(), positions, lambda each: each.decode(model, tokens))
+        if model.config.is_encoder_decoder:
+            source = _sample_source(model, tokens)
+            numbered = None if takes_audio(model) else model.get_encoder()
+            sites.encoder = _find_sites(patches, numbered, positions, lambda each: each.encode(model, source))
 
-    if not sites.decoder:
-        raise UnsupportedError("its layers do not call Transformers' attention interface")
-    first_one_again = positions % 3
-    sites.host_sync = _check_packing(model, tokens[first_one_again], first_one_again)
+    # The first and the last of these tokens are alike, position included.
+    repeating = positions % 3
+    if not model.config.is_encoder_decoder:
+        _find_latents(model, sites.decoder, tokens, positions)
+    elif not takes_audio(model):
+        _check_packing(repeating, lambda each: each.encode(model, tokens[repeating][None]))
+    sites.host_sync = _check_packing(repeating, partial(Pass.decode, model=model, tokens=tokens[repeating]))
     return sites
+
+
+@contextmanager
+def recording_masks(patches: Patches) -> Iterator[None]:
+    """Within the block the model builds its masks, and each reaches its layers as a `RecordedMask`."""
+    try:
+        patches.select(_WITH_MASKS)
+        yield
+    finally:
+        patches.select(IMPLEMENTATION)
+
+
+def takes_audio(model: Any) -> bool:
+    """Whether the model's encoder takes features of audio, and not tokens."""
+    return bool(model.main_input_name == "input_features")
 
 
 def feature_shape(config: Any) -> tuple[int, int]:
@@ -100,21 +99,41 @@ def stated_causality(module: nn.Module, keywords: dict[str, Any]) -> bool | None
 
 
 def _sample_source(model: Any, tokens: Tensor) -> Tensor:
-    if model.config.model_type == "whisper":
+    if takes_audio(model):
         return torch.zeros(1, *feature_shape(model.config), dtype=model.dtype, device=model.device)
     return tokens[None]
 
 
-def _recording_into(sites: list[Site]) -> Callable[[nn.Module], SiteLayer]:
-    return lambda module: partial(_record, sites, module)
+def _find_sites(patches: Patches, stack: nn.Module | None, positions: Tensor, run: _Run) -> list[Site]:
+    """Records an encoder's or a decoder's sites, and checks that it takes positions as it would number its tokens."""
+    with_own_positions = run(Pass(_recording_into([]), positions=None))
+    if stack is not None:
+        patches.use_packed_positions(stack)
+    calls: list[_Call] = []
+    if _differ(run(Pass(_recording_into(calls), positions)), with_own_positions):
+        raise UnsupportedError("its positions do not count from 0")
+    return [call.site for call in calls]
+
+
+def _recording_into(calls: list[_Call]) -> Callable[[nn.Module], SiteLayer]:
+    return lambda module: partial(_record, calls, module)
 
 
 def _record(
-    sites: list[Site], module: Any, current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: Any, **keywords: Any
+    calls: list[_Call],
+    module: Any,
+    current: Pass,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    **keywords: Any,
 ) -> Tensor:
     unknown = unknown_tensors(keywords)
     if unknown:
         raise UnsupportedError(f"its attention takes {', '.join(unknown)}")
+    if key.shape[2] not in (1, query.shape[2]):  # Cross attention is shown one key.
+        raise UnsupportedError("its attention has other keys than its tokens' own")
     _, num_heads, _, head_dim = query.shape
     _, num_kv_heads, _, value_dim = value.shape
     scale = keywords.get("scaling")
@@ -128,9 +147,45 @@ def _record(
         scale=head_dim**-0.5 if scale is None else float(scale),
         soft_cap=keywords.get("softcap"),
         mask=_mask_pattern(module, mask, keywords),
+        kv_source=_kv_source(calls, key, value),
     )
-    sites.append(site)
-    return _own_value(query, value)
+    calls.append(_Call(site, key, value))
+    return own_value(query, value)
+
+
+def _kv_source(earlier_calls: list[_Call], key: Tensor, value: Tensor) -> int | None:
+    """The first call that was given these very keys and values. The calls keep theirs alive, so no address recurs."""
+    for index, call in enumerate(earlier_calls):
+        if key.is_set_to(call.key) and value.is_set_to(call.value):
+            return index
+    return None
+
+
+def _find_latents(model: Any, sites: list[Site], tokens: Tensor, positions: Tensor) -> None:
+    """Sets each site's `latent`, if in every one of them a child of the attention module expands a latent."""
+    if any(site.num_kv_heads != site.num_heads or site.kv_source is not None for site in sites):
+        return
+    child_calls: dict[nn.Module, tuple[object, object]] = {}  # Each child's latest input and result.
+
+    def note_call(child: nn.Module, args: tuple[Any, ...], result: object) -> None:
+        if len(args) == 1:
+            child_calls[child] = (args[0], result)
+
+    latents: list[Latent | None] = []
+
+    def layer(current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: object, **keywords: object) -> Tensor:
+        candidates = [recognise_latent(child, *call, key, value) for child, call in list(child_calls.items())]
+        latents.append(next(filter(None, candidates), None))
+        child_calls.clear()
+        return own_value(query, value)
+
+    with ExitStack() as hooks:
+        for child in {child for site in sites for child in site.module.children()}:
+            hooks.enter_context(child.register_forward_hook(note_call))
+        Pass(lambda module: layer, positions).decode(model, tokens)
+    if all(latents):
+        for site, latent in zip(sites, latents, strict=True):
+            site.latent = latent
 
 
 def _mask_pattern(module: nn.Module, mask: object, keywords: dict[str, Any]) -> MaskPattern:
@@ -143,7 +198,7 @@ def _mask_pattern(module: nn.Module, mask: object, keywords: dict[str, Any]) -> 
     return MaskPattern(causal, window=keywords.get("sliding_window"))
 
 
-def _own_value(query: Tensor, value: Tensor) -> Tensor:
+def own_value(query: Tensor, value: Tensor) -> Tensor:
     """Attention in which a token sees only itself, or in cross attention the encoder's one token."""
     batch, heads, tokens, _ = query.shape
     kv_heads = value.shape[1]
@@ -151,7 +206,7 @@ def _own_value(query: Tensor, value: Tensor) -> Tensor:
     return grouped.flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def _check_packing(model: Any, tokens: Tensor, positions: Tensor) -> str | None:
+def _check_packing(positions: Tensor, run: _Run) -> str | None:
     """Checks that tokens meet only in attention, and gives the first operation that waits for the device, if any.
 
     The first and the last token are alike, position included, so without attention nothing may tell them apart. That
@@ -161,12 +216,11 @@ def _check_packing(model: Any, tokens: Tensor, positions: Tensor) -> str | None:
 
     def layer(current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: object, **keywords: object) -> Tensor:
         by_token.extend(tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        return _own_value(query, value)
+        return own_value(query, value)
 
     watch = SyncWatch()
     with torch.inference_mode(False), watch:
-        logits = Pass(lambda module: layer, positions).decode(model, tokens)
-    by_token.append(logits)
+        by_token.append(run(Pass(lambda module: layer, positions)))
     if any(_differ(tensor[0], tensor[-1]) for tensor in by_token):
         raise UnsupportedError("it mixes tokens outside the attention interface, or ignores position_ids")
     return watch.found

@@ -1,59 +1,78 @@
-"""Running a model's passes over its caches: eagerly, or as CUDA graphs where a step allows it."""
+"""Running a model's passes over its caches. A step that `graphs.py` cannot replay runs eagerly here."""
 
-import logging
 import zlib
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnmux import (
-    AttentionBackend,
-    AttentionMetadata,
-    CacheType,
-    DecodeGraphs,
-    KvCacheConfig,
-    KVCacheManager,
-    Mapping,
-    StarAttention,
-)
+from attnmux import AttentionBackend, KvCacheConfig, KVCacheManager, Mapping, StarAttention
 from attnmux.arrays import Ints, indptr, ranges
 from attnmux.device import upload
-from attnmux.errors import UnsupportedError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
-from attnmux.integrations.transformers.batches import TokenBatch
-from attnmux.integrations.transformers.latent import latent_size
+from attnmux.integrations.transformers.batches import TokenBatch, Wanted
+from attnmux.integrations.transformers.caches import build_cache, build_cross_cache, cache_dtype
+from attnmux.integrations.transformers.graphs import MAX_ROWS, Graphs
 from attnmux.integrations.transformers.layers import Stack
-from attnmux.integrations.transformers.passes import Pass, RowLength
-from attnmux.integrations.transformers.probe import Site
-from attnmux.integrations.transformers.weights import WatchedCache
+from attnmux.integrations.transformers.media import Feed, Media
+from attnmux.integrations.transformers.passes import Pass, RowLength, StepOutput
+from attnmux.integrations.transformers.trees import Ancestry, Trees
+from attnmux.integrations.transformers.twins import PROMPT_LEN, Twins
 from attnmux.kvcache.ids import RequestId
-
-logger = logging.getLogger(__name__)
-
-_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-# These size the buffers of graphs. An eager step may exceed them.
-_METADATA_LIMITS: dict[str, Any] = {"max_num_requests": _GRAPH_SIZES[-1], "max_num_tokens": 8192}
-_CACHE_DTYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
 
 # The kinds of row, in the order in which MLA and Star need them.
 _FRESH_PROMPT = 0  # It has several tokens, and nothing cached.
 _LATER_CHUNK = 1  # It has several tokens, which follow cached ones.
 _ONE_TOKEN = 2
 
-# The keys of a request's notes in the cache.
-_PROMPT_LEN = "prompt_len"
+# The key of a note with the checksum of a context that ranks share.
 _CONTEXT_CHECKSUM = "checksum"
 
 
-class _Sorted(NamedTuple):
-    """A batch with its rows in the order in which they run."""
+class RunnerOptions(NamedTuple):
+    """The checked arguments of a `PagedModel`."""
+
+    backend: type[AttentionBackend]
+    layer_options: dict[str, Any]
+    cache_config: KvCacheConfig
+    tokens_per_block: int
+    max_encoder_tokens: int
+    mapping: Mapping | None
+    cuda_graphs: bool
+    max_graph_tokens: int
+
+
+class _Kept(NamedTuple):
+    """The indices of the tokens whose results an eager step returns, in the order in which it returns them."""
+
+    logits: Ints
+    states: Ints
+    hidden_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, batch: TokenBatch, wanted: Wanted) -> "_Kept":
+        everything = np.arange(len(batch.tokens))
+        logits = everything if wanted.all_logits else batch.lens.cumsum() - 1
+        return cls(logits, everything if wanted.hidden_layers else everything[:0], wanted.hidden_layers)
+
+    def moved(self, places: Ints) -> "_Kept":
+        """The same tokens in a batch that has token `i` at `places[i]`."""
+        return _Kept(places[self.logits], places[self.states], self.hidden_layers)
+
+
+class _Rows(NamedTuple):
+    """A batch in the order in which its rows run."""
 
     batch: TokenBatch
-    places: Ints  # Where each of the caller's tokens went.
+    kinds: Ints
+    cached: Ints
+    places: Ints  # Where each token of the caller's batch went.
+
+    @property
+    def num_fresh(self) -> int:
+        return int(np.count_nonzero(self.kinds == _FRESH_PROMPT))
 
 
 class Runner:
@@ -62,56 +81,55 @@ class Runner:
     Attributes:
         cache: The decoder's cache.
         cross_cache: The cache of an encoder's keys and values, or None.
-        eager_reason: Why no step is replayed as a graph, or None.
+        graphs: The CUDA graphs.
+        media: What is known of the requests that came with pictures.
     """
 
-    graph_devices: tuple[str, ...] = ("cuda",)
-
-    def __init__(
-        self,
-        model: Any,
-        attachment: Attachment,
-        backend: type[AttentionBackend],
-        layer_options: dict[str, Any],
-        config: KvCacheConfig,
-        *,
-        tokens_per_block: int,
-        max_encoder_tokens: int,
-        mapping: Mapping | None,
-        cuda_graphs: bool,
-    ) -> None:
+    def __init__(self, model: Any, attachment: Attachment, options: RunnerOptions) -> None:
+        backend = options.backend
+        mapping = options.mapping
         self._model = model
         self._attachment = attachment
         self._device: torch.device = model.device
         self._is_star = issubclass(backend, StarAttention)
         self._spans_ranks = mapping is not None and mapping.cp_size > 1
+        self._max_draft_tokens = options.cache_config.max_rewind_tokens
 
         sites = attachment.sites
-        self._decoder = Stack(backend, sites.decoder, layer_options, is_decoder=True, is_latent=attachment.is_latent)
+        self._decoder = Stack(backend, sites.decoder, options.layer_options, is_decoder=True)
         # The encoder has no cache to quantise.
-        self._encoder = Stack(backend, sites.encoder, {**layer_options, "quant_config": None}, is_decoder=False)
+        self._encoder = Stack(backend, sites.encoder, {**options.layer_options, "quant_config": None}, is_decoder=False)
+        self._has_local_layers = any(site.mask.window or site.mask.chunk for site in sites.decoder)
 
-        storage: dict[str, Any] = {
-            "tokens_per_block": tokens_per_block,
-            "dtype": _cache_dtype(self._decoder.self_sites[0], layer_options),
+        storage = {
+            "tokens_per_block": options.tokens_per_block,
+            "dtype": cache_dtype(model, sites.decoder, options.layer_options),
             "device": self._device,
         }
-        self.cache = self._build_cache(config, mapping, storage)
+        # These size the buffers of graphs. An eager step may exceed them.
+        limits: dict[str, Any] = {
+            "max_num_requests": MAX_ROWS,
+            "max_num_tokens": max(options.max_graph_tokens, MAX_ROWS * (1 + self._max_draft_tokens)),
+        }
+        self.cache = build_cache(model, attachment, self._decoder.self_sites, options.cache_config, mapping, storage)
         self.cross_cache: KVCacheManager | None = None
         cross_metadata = None
         if self._decoder.cross_sites:
-            cross_config = KvCacheConfig(max_tokens=max_encoder_tokens)
-            shape = _cache_shape(self._decoder.cross_sites, is_latent=False)
-            self.cross_cache = KVCacheManager(cross_config, CacheType.CROSS, **shape, **storage)
-            cross_metadata = backend.Metadata(kv_cache_manager=self.cross_cache, **_METADATA_LIMITS)
-            self._encoder_metadata = backend.Metadata(kv_cache_manager=None, **_METADATA_LIMITS)
-        self._metadata = backend.Metadata(
-            kv_cache_manager=self.cache, mapping=mapping, cross=cross_metadata, **_METADATA_LIMITS
-        )
+            self.cross_cache = build_cross_cache(self._decoder.cross_sites, options.max_encoder_tokens, storage)
+            cross_metadata = backend.Metadata(kv_cache_manager=self.cross_cache, **limits)
+            self._encoder_metadata = backend.Metadata(kv_cache_manager=None, **limits)
+        self._metadata = backend.Metadata(kv_cache_manager=self.cache, mapping=mapping, cross=cross_metadata, **limits)
 
-        self.eager_reason = self._why_eager() if cuda_graphs else "cuda_graphs=False"
-        self._max_graph_tokens = config.max_rewind_tokens + 1
-        self._graphs: dict[int, DecodeGraphs] = {}  # The key is the number of tokens in each row.
+        self.graphs = Graphs(
+            model,
+            attachment,
+            self._decoder,
+            self._metadata,
+            max_draft_tokens=self._max_draft_tokens,
+            max_tokens=options.max_graph_tokens,
+            eager_reason=self._why_eager(options),
+        )
+        self.media = Media(model, attachment, self.cache)
         self._weight_moves = attachment.weight_moves
 
     def check_model(self) -> None:
@@ -122,34 +140,44 @@ class Runner:
         """
         self._attachment.check_unchanged()
         if self._weight_moves != self._attachment.weight_moves:
-            self._graphs.clear()
+            self.graphs.clear()
             self._weight_moves = self._attachment.weight_moves
 
-    def step(self, batch: TokenBatch, all_logits: bool) -> Tensor:
-        """Runs one step, and gives the logits of each row's last token, or of all tokens, in the caller's order."""
-        if self._fits_graph(batch):
-            logits = self._replay(batch, all_logits)
-            if logits is not None:
-                # A graph reads edited weights as they are, so the search for edits can overlap the GPU's work.
-                self.cache.drop_stale_prefixes()
-                return logits
-        self.cache.drop_stale_prefixes()
-        return self._eager_step(batch, all_logits)
+    def step(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Ancestry]) -> StepOutput:
+        """Runs one step, and gives its results in the caller's order."""
+        if batch.sampled is not None and self._spans_ranks:  # The ranks compare their tokens on the host.
+            batch = batch.with_sampled(batch.sampled.cpu())
+        ahead = self.media.look_ahead(batch)
+        running = batch if ahead is None else ahead.batch._replace(sampled=batch.sampled)
+        names = self.cache.check_names(running)
+        if ahead is not None:
+            output = self._eager_step(running, _Kept.of(batch, wanted).moved(ahead.places), trees)
+        elif trees:
+            output = self._step_with_trees(batch, wanted, trees)
+        elif twins := Twins.find(self.cache, batch):
+            output = self._step_with_twins(twins, wanted)
+        else:
+            output = self._step_chains(batch, wanted)
+        if names is not None:
+            self.cache.name(names)
+        if ahead is not None:
+            ahead.take_back()
+        return output
 
     def ingest(self, batch: TokenBatch, context_lens: dict[RequestId, int]) -> None:
-        """Runs one step of context rows, which are chunks of contexts with these lengths. It computes no logits."""
-        is_fresh = np.array([self._num_cached(request_id) == 0 for request_id in batch.ids])
-        rows = _sort(batch, np.where(is_fresh, _FRESH_PROMPT, _LATER_CHUNK)).batch
-        whole_lengths = [context_lens[request_id] for request_id in rows.ids]
-        num_contexts = len(rows.ids) if self._is_star else int(is_fresh.sum())
-        with self._metadata.step(rows.ids, rows.lens, num_contexts=num_contexts, prompt_lens=whole_lengths):
-            if len(rows.tokens):
-                self._decode(
-                    rows.tokens,
-                    keep=rows.tokens[:0],
-                    row_lengths=list(map(RowLength, rows.lens.tolist(), whole_lengths)),
-                    num_context_tokens=int(batch.lens[is_fresh].sum()),
-                )
+        """Runs one step of context rows, which are chunks of contexts with these lengths. It wants no logits."""
+        if not self._is_star and self.graphs.replay(batch, Wanted()) is not None:
+            return
+        cached = self._cached_lengths(batch)
+        rows = _sort(batch, np.where(cached == 0, _FRESH_PROMPT, _LATER_CHUNK), cached)
+        whole_lengths = [context_lens[request_id] for request_id in rows.batch.ids]
+        num_contexts = len(batch.ids) if self._is_star else rows.num_fresh
+        with self._metadata.step(rows.batch.ids, rows.batch.lens, num_contexts=num_contexts, prompt_lens=whole_lengths):
+            if len(batch.tokens):
+                nothing = rows.places[:0]
+                running = self._start_pass(rows)
+                running.row_lengths = list(map(RowLength, rows.batch.lens.tolist(), whole_lengths))
+                self._decode(running, rows.batch, _Kept(nothing, nothing))
 
     def encode(self, ids: list[RequestId], inputs: Tensor, lens: list[int]) -> None:
         """Runs the encoder on `inputs`, and caches the keys and values of its `lens` states for each request."""
@@ -164,7 +192,7 @@ class Runner:
 
     def note_prompt(self, request_id: RequestId, length: int) -> None:
         """Remembers the length of a request's whole prompt, by which its later steps may be rotated."""
-        self.cache.core.notes(request_id)[_PROMPT_LEN] = length
+        self.cache.core.notes(request_id)[PROMPT_LEN] = length
 
     def note_context(self, request_id: RequestId, context: Ints) -> None:
         """The same for an ingested context. If ranks share it, each later step checks that they had the same one."""
@@ -172,108 +200,106 @@ class Runner:
         if self._spans_ranks:
             self.cache.core.notes(request_id)[_CONTEXT_CHECKSUM] = zlib.crc32(context.tobytes())
 
-    def _build_cache(self, config: KvCacheConfig, mapping: Mapping | None, storage: dict[str, Any]) -> WatchedCache:
-        sites = self._decoder.self_sites
-        is_latent = self._attachment.is_latent
-        if config.max_window_tokens is not None:
-            windows = [site.mask.window for site in sites]
-            config = KvCacheConfig(**{**config.model_dump(), "max_attention_window": windows})
-        return WatchedCache(
-            self._attachment.weights,
-            config,
-            CacheType.SELFKONLY if is_latent else CacheType.SELF,
-            max_seq_len=_position_limit(self._model.config),
-            mapping=mapping,
-            **_cache_shape(sites, is_latent),
-            **storage,
-        )
-
-    def _why_eager(self) -> str | None:
-        if self._attachment.rope_follows_length:
-            return "the model's rotary frequencies depend on each request's length"
-        if self._attachment.sites.host_sync is not None:
-            return f"the model waits for the device in {self._attachment.sites.host_sync}"
+    def _why_eager(self, options: RunnerOptions) -> str | None:
+        if not options.cuda_graphs:
+            return "cuda_graphs=False"
         if self._spans_ranks:
             return "the ranks exchange results in every layer"
-        if self._device.type not in self.graph_devices:
-            return "the model is not on a CUDA device"
         return None
 
-    def _fits_graph(self, batch: TokenBatch) -> bool:
-        if self.eager_reason is not None or len(batch.ids) > _GRAPH_SIZES[-1]:
-            return False
-        longest = int(batch.lens.max())
-        return longest <= self._max_graph_tokens and len(batch.tokens) == longest * len(batch.ids)
+    def _step_chains(self, batch: TokenBatch, wanted: Wanted) -> StepOutput:
+        """Runs rows in which each token follows the one before."""
+        feed = self.media.feed(batch)
+        output = None
+        if feed is None:
+            output = self.graphs.replay(batch, wanted)
+        elif feed.edit_decoder_inputs is None:
+            output = self.graphs.replay(batch, wanted, feed.shifts)
+        if output is None:
+            return self._eager_step(batch, _Kept.of(batch, wanted), {})
+        # A graph reads edited weights as they are, so the search for edits can overlap the GPU's work.
+        self.cache.drop_stale_prefixes()
+        return output
 
-    def _replay(self, batch: TokenBatch, all_logits: bool) -> Tensor | None:
-        """Gives None, and turns graphs off, if a layer refuses to be captured."""
-        tokens_per_row = len(batch.tokens) // len(batch.ids)
-        tokens = upload(batch.tokens, self._device)
+    def _step_with_twins(self, twins: Twins, wanted: Wanted) -> StepOutput:
         try:
-            if tokens_per_row not in self._graphs:
-                run = partial(_graph_pass, self._model, self._decoder)
-                self._graphs[tokens_per_row] = DecodeGraphs(
-                    self._metadata, run, [tokens], batch_sizes=_GRAPH_SIZES, max_draft_tokens=tokens_per_row - 1
-                )
-            logits = self._graphs[tokens_per_row].step(batch.ids, tokens)
-        except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
-            self.eager_reason = str(refusal)
-            logger.info("decoding without CUDA graphs: %s", refusal)
-            return None
-        if all_logits or tokens_per_row == 1:
-            return logits
-        return logits[tokens_per_row - 1 :: tokens_per_row]
+            output = self._step_chains(twins.distinct, wanted)
+        finally:  # If the step has not happened, the twins take on a history that equals their own.
+            twins.follow(self.cache)
+        return twins.spread(output, wanted, self._device)
 
-    def _eager_step(self, batch: TokenBatch, all_logits: bool) -> Tensor:
-        kinds = np.array(list(map(self._row_kind, batch.ids, batch.lens.tolist())))
-        rows, places = _sort(batch, kinds)
-        last_tokens = batch.lens.cumsum() - 1
-        row_lengths = self._row_lengths(rows) if self._attachment.rope_follows_length else ()
-        counts: dict[str, Any]
-        if self._is_star:
-            counts = {"num_contexts": 0, "num_queries": int((kinds != _ONE_TOKEN).sum())}
-        else:
-            counts = {"num_contexts": int((kinds == _FRESH_PROMPT).sum())}
-        if self._spans_ranks:
-            self._metadata.core.token_checksum = self._checksum(rows)
-        with self._metadata.step(rows.ids, rows.lens, **counts):
-            return self._decode(
-                rows.tokens,
-                keep=places if all_logits else places[last_tokens],
-                row_lengths=row_lengths,
-                num_context_tokens=int(batch.lens[kinds == _FRESH_PROMPT].sum()),
+    def _step_with_trees(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Ancestry]) -> StepOutput:
+        largest = max(map(len, trees.values()))
+        if self._has_local_layers and largest > 1 + self._max_draft_tokens:
+            raise InvalidInputError(
+                f"with windows or chunks, a tree of {largest} tokens needs max_draft_tokens={largest - 1} or more"
             )
+        output = self._eager_step(batch, _Kept.of(batch, wanted), trees)
+        if self.cache.config.enable_block_reuse and not self._has_local_layers:
+            # The other rows ran under a custom mask too, so the cache must be told that each was one path.
+            for request_id, length in zip(batch.ids, batch.lens.tolist(), strict=True):
+                if request_id not in trees:
+                    self.cache.keep_path(request_id, length, np.arange(length))
+        return output
 
-    def _decode(self, tokens: Ints, keep: Ints, row_lengths: Sequence[RowLength], num_context_tokens: int) -> Tensor:
-        """Runs the decoder inside a step. The tokens, and the indices of those to keep, share one upload."""
-        uploaded = upload(np.concatenate([tokens, keep]), self._device)
-        decoding = Pass(
-            self._decoder.walk(),
-            self._metadata.positions,
-            self._metadata,
-            keep=uploaded[len(tokens) :],
-            row_lengths=row_lengths,
-            num_context_tokens=num_context_tokens,
+    def _eager_step(self, batch: TokenBatch, kept: _Kept, trees: dict[RequestId, Ancestry]) -> StepOutput:
+        self.cache.drop_stale_prefixes()
+        cached = self._cached_lengths(batch)
+        # One mask covers all the rows of a step with trees, so none is set apart as a fresh prompt.
+        kinds = np.where((cached == 0) & (not trees), _FRESH_PROMPT, _LATER_CHUNK)
+        kinds[batch.lens == 1] = _ONE_TOKEN
+        rows = _sort(batch, kinds, cached)
+        feed = self.media.feed(rows.batch)
+        if trees and feed is not None and feed.edit_decoder_inputs is not None:
+            raise UnsupportedError("trees: a step that has them cannot also bring the tokens of a picture")
+        if self._spans_ranks:
+            self._metadata.core.token_checksum = self._checksum(rows.batch)
+
+        with self._metadata.step(rows.batch.ids, rows.batch.lens, **self._describe(rows, feed)):
+            running = self._start_pass(rows)
+            if self._attachment.rope_follows_length:
+                running.row_lengths = self._row_lengths(rows)
+            if trees:
+                ancestries = [trees.get(request_id) for request_id in rows.batch.ids]
+                running.trees = Trees(ancestries, rows.batch.lens, rows.cached, self._max_draft_tokens, self._device)
+                running.shift_positions(running.trees.shifts)
+            if feed is not None:
+                running.edit_decoder_inputs = feed.edit_decoder_inputs
+                running.causal_sites = feed.causal_sites
+                running.shift_positions(feed.shifts)
+            output = self._decode(running, rows.batch, kept.moved(rows.places))
+        if feed is not None:
+            feed.finish()
+        return output
+
+    def _describe(self, rows: _Rows, feed: Feed | None) -> dict[str, Any]:
+        """The keywords of `AttentionMetadata.step`. On STAR, a prompt that `step` brings is a question."""
+        keywords: dict[str, Any] = {"num_contexts": rows.num_fresh}
+        if self._is_star:
+            keywords = {"num_contexts": 0, "num_queries": int(np.count_nonzero(rows.kinds != _ONE_TOKEN))}
+        if feed is not None and feed.spans is not None:
+            keywords["bidirectional_spans"] = feed.spans
+        return keywords
+
+    def _start_pass(self, rows: _Rows) -> Pass:
+        num_context_tokens = int(rows.batch.lens[: rows.num_fresh].sum())
+        return Pass(
+            self._decoder.walk(), self._metadata.positions, self._metadata, num_context_tokens=num_context_tokens
         )
-        return decoding.decode(self._model, uploaded[: len(tokens)])
 
-    def _num_cached(self, request_id: RequestId) -> int:
-        return self.cache.num_tokens(request_id) if request_id in self.cache else 0
+    def _decode(self, running: Pass, batch: TokenBatch, kept: _Kept) -> StepOutput:
+        tokens, running.keep, state_indices = batch.upload(self._device, kept.logits, kept.states)
+        output = running.decode_with_states(self._model, tokens, kept.hidden_layers)
+        return StepOutput(output.logits, [states[state_indices] for states in output.hidden_states])
 
-    def _row_kind(self, request_id: RequestId, new_tokens: int) -> int:
-        if new_tokens == 1:
-            return _ONE_TOKEN
-        if self._num_cached(request_id):
-            return _LATER_CHUNK
-        return _FRESH_PROMPT
+    def _cached_lengths(self, batch: TokenBatch) -> Ints:
+        return self.cache.core.lengths(self.cache.core.find(batch.ids, known=False))
 
-    def _row_lengths(self, batch: TokenBatch) -> list[RowLength]:
+    def _row_lengths(self, rows: _Rows) -> list[RowLength]:
         """A row is rotated by its request's length after the step, or by that of its prompt if that is longer."""
-        lengths = []
-        for request_id, new_tokens in zip(batch.ids, batch.lens.tolist(), strict=True):
-            prompt_len = self.cache.core.notes(request_id).get(_PROMPT_LEN, 0)
-            lengths.append(RowLength(new_tokens, max(self._num_cached(request_id) + new_tokens, prompt_len)))
-        return lengths
+        prompt_lens = [self.cache.core.notes(request_id).get(PROMPT_LEN, 0) for request_id in rows.batch.ids]
+        whole_lengths = np.maximum(rows.cached + rows.batch.lens, prompt_lens)
+        return list(map(RowLength, rows.batch.lens.tolist(), whole_lengths.tolist()))
 
     def _checksum(self, batch: TokenBatch) -> int:
         """Covers the step's tokens and its requests' contexts, on which all ranks must agree."""
@@ -281,40 +307,9 @@ class Runner:
         return zlib.crc32(np.concatenate([batch.tokens, contexts]).tobytes())
 
 
-def _sort(batch: TokenBatch, kinds: Ints) -> _Sorted:
+def _sort(batch: TokenBatch, kinds: Ints, cached: Ints) -> _Rows:
     order = kinds.argsort(kind="stable")
-    lens = batch.lens[order]
-    sources = ranges(indptr(batch.lens)[order], lens)
+    sources = ranges(indptr(batch.lens)[order], batch.lens[order])
     places = np.empty_like(sources)
     places[sources] = np.arange(len(sources))
-    ids = [batch.ids[row] for row in order.tolist()]
-    return _Sorted(TokenBatch(ids, batch.tokens[sources], lens), places)
-
-
-def _graph_pass(model: Any, decoder: Stack, metadata: AttentionMetadata, tokens: Tensor) -> Tensor:
-    # This is no method, because in a reference cycle old graphs could be collected in the middle of a later capture.
-    return Pass(decoder.walk(), metadata.positions, metadata).decode(model, tokens)
-
-
-def _cache_shape(sites: list[Site], is_latent: bool) -> dict[str, Any]:
-    """The keywords of `KVCacheManager` that these sites decide."""
-    if is_latent:
-        return {"num_layers": len(sites), "num_kv_heads": [1] * len(sites), "head_dim": latent_size(sites[0].module)}
-    kv_heads = [site.num_kv_heads for site in sites]
-    return {"num_layers": len(sites), "num_kv_heads": kv_heads, "head_dim": sites[0].head_dim}
-
-
-def _cache_dtype(site: Site, layer_options: dict[str, Any]) -> torch.dtype:
-    quant_config = layer_options.get("quant_config")
-    if quant_config is None or quant_config.kv_cache_quant_algo is None:
-        return site.dtype
-    return _CACHE_DTYPES[quant_config.kv_cache_quant_algo]
-
-
-def _position_limit(config: Any) -> int | None:
-    """The size of a table of learned positions. Reading past it on a GPU would end the process."""
-    if not config.is_encoder_decoder:
-        config = config.get_text_config()
-    if getattr(config, "rope_parameters", None):
-        return None
-    return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    return _Rows(batch.take(order), kinds[order], cached[order], places)

@@ -2,6 +2,7 @@
 
 Two things can change. A graph holds the weights' addresses, so it is stale once a tensor or a module is replaced. A
 cached prefix depends on their values, so it is also stale after an edit in place, which raises a tensor's version.
+Switching an adapter on or off counts as a replacement.
 """
 
 import weakref
@@ -15,9 +16,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from attnmux import KVCacheManager
-from attnmux.arrays import IntsLike
-from attnmux.kvcache.ids import RequestId
+from attnmux.integrations.transformers.adapters import AdapterSwitches
 from attnmux.private_torch import own_buffers, own_children, own_parameters, tensor_version
 
 
@@ -83,34 +82,6 @@ class WeightWatch:
         old.remove_hooks()
 
 
-class WatchedCache(KVCacheManager):
-    """A cache that looks at the weights before it serves a prefix, even to a caller who uses it directly."""
-
-    def __init__(self, weights: WeightWatch, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._weights = weights
-        self._weight_changes = weights.count_changes()
-
-    def admit(self, request_id: RequestId, token_ids: IntsLike, *, namespace: Any = None) -> int:
-        """As on `KVCacheManager`, but pages of earlier weights are no hits."""
-        self.drop_stale_prefixes()
-        return super().admit(request_id, token_ids, namespace=namespace)
-
-    def match_prefix(self, token_ids: IntsLike, *, namespace: Any = None) -> int:
-        """As on `KVCacheManager`, but pages of earlier weights are no hits."""
-        self.drop_stale_prefixes()
-        return super().match_prefix(token_ids, namespace=namespace)
-
-    def drop_stale_prefixes(self) -> None:
-        """Resets the prefix cache if the weights have changed since the last call."""
-        if not self.config.enable_block_reuse:
-            return
-        weight_changes = self._weights.count_changes()
-        if weight_changes != self._weight_changes:
-            self.reset_prefix_cache()
-            self._weight_changes = weight_changes
-
-
 @contextmanager
 def updated_buffers(model: nn.Module) -> Iterator[set[BufferName]]:
     """Gives a set that, after the block, names the buffers which were replaced or edited in it."""
@@ -136,6 +107,7 @@ class _Snapshot:
         self._absent = _Entries()  # These are registered as None, as a linear layer's missing bias is.
         self._hooks: list[RemovableHandle] = []
         self._loaded: list[bool] = []
+        self._adapters = AdapterSwitches(model)
         for module in model.modules():
             self._add_module(module, ignored)
         self._children = [own_children(module) for module in model.modules() if own_children(module)]
@@ -148,7 +120,7 @@ class _Snapshot:
         self._storages = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in self._tensors.read()]
 
     def has_moved(self) -> bool:
-        if self._freed or self._children != self._old_children:
+        if self._freed or self._children != self._old_children or self._adapters.have_changed():
             return True
         for tensor in self._absent.read():
             if tensor is not None:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from attnmux.integrations.transformers.runner import Runner
+from attnmux.integrations.transformers.graphs import Graphs
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -14,5 +14,5 @@ def smollm():
 
 @pytest.fixture
 def graphs_on_cpu(monkeypatch):
-    """Sends decode steps through DecodeGraphs, which pads them as on a GPU and runs them eagerly."""
-    monkeypatch.setattr(Runner, "graph_devices", ("cpu", "cuda"))
+    """Sends steps through the graph helpers, which pad them as on a GPU and run them eagerly."""
+    monkeypatch.setattr(Graphs, "devices", ("cpu", "cuda"))

@@ -9,6 +9,7 @@ VOCAB = 96
 WINDOW = 5
 MIXED = ["sliding_attention", "full_attention"]
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+GLM_LATENT = {"num_attention_heads": 20, "num_key_value_heads": 20, "qk_nope_head_dim": 192, "v_head_dim": 256}
 NO_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 
 
@@ -22,6 +23,28 @@ def settings(family, head_dim):
     for side in ("encoder", "decoder"):
         seq2seq |= {f"{side}_attention_heads": 4, f"{side}_ffn_dim": 64}
     latent = (512, 64, 128, 128) if head_dim >= 64 else (24, 8, 16, 12)
+    routed = {
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+    }
+    deepseek = {
+        **base,
+        **routed,
+        **dict(zip(("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), latent, strict=True)),
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 16 if head_dim >= 64 else 4),
+        "q_lora_rank": 32,
+        "first_k_dense_replace": 1,
+    }
+    per_layer_inputs = {
+        **windowed,
+        "num_hidden_layers": 4,
+        "layer_types": MIXED * 2,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 16,
+    }
     return {
         "llama": llama,
         "mistral": windowed,
@@ -34,18 +57,19 @@ def settings(family, head_dim):
         "gpt2": {**heads, "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
         "gpt_neox": base,
         "gpt_bigcode": {**heads, "n_positions": 128},
-        "deepseek_v3": {
-            **base,
-            **dict(zip(("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), latent, strict=True)),
-            **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 16 if head_dim >= 64 else 4),
-            "q_lora_rank": 32,
-            "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
-            "first_k_dense_replace": 1,
-            "moe_intermediate_size": 32,
-            "n_routed_experts": 2,
-            "num_experts_per_tok": 2,
-            "n_group": 1,
-            "topk_group": 1,
+        "deepseek_v3": {**deepseek, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}},
+        "deepseek_v2": {**deepseek, "q_lora_rank": None},
+        "sarvam_mla": deepseek,
+        # Its values are as wide as its keys, and it has 20 heads.
+        "glm4_moe_lite": {**deepseek, **(GLM_LATENT if head_dim >= 64 else {"v_head_dim": 24})},
+        "gemma3n_text": {**per_layer_inputs, "num_kv_shared_layers": 2, "laurel_rank": 8},
+        "gemma4_text": {**per_layer_inputs, "global_head_dim": 512 if head_dim >= 64 else 32},
+        "mimo_v2_flash": {
+            **windowed,
+            **routed,
+            "num_key_value_heads": 1,  # The windowed layers have twice as many.
+            "head_dim": 192 if head_dim >= 64 else 24,
+            "v_head_dim": 128 if head_dim >= 64 else 16,
         },
         # These three state their windows or chunks only in the mask.
         "phimoe": {**windowed, **experts},
@@ -63,7 +87,9 @@ def settings(family, head_dim):
             **experts,
             "intermediate_size_mlp": 64,
             "attention_chunk_size": WINDOW,
-            "attn_temperature_tuning": False,
+            "num_hidden_layers": 4,  # The fourth has no RoPE, and scales its queries by their positions.
+            "floor_scale": 4,
+            "attn_scale": 0.5,
         },
         "bart": {**seq2seq, "max_position_embeddings": 128},
         "t5": {
@@ -96,6 +122,8 @@ def tiny(family, head_dim=16, **overrides):
         for name, weight in model.named_parameters():
             if name.endswith("sinks") or "relative_attention_bias" in name:
                 weight.normal_()
+            elif name.endswith("q_norm.weight") and family in ("gemma3n_text", "gemma4_text"):
+                weight.fill_(len(weight) ** -0.5)  # They leave the logits' scale to this weight.
             elif weight.ndim > 1 and family != "t5":  # T5 already scales its weights by their fan-in
                 weight.normal_(std=(config.hidden_size if weight.ndim > 2 else weight.shape[1]) ** -0.5)
     return model.eval()
@@ -117,7 +145,7 @@ def random_tokens(count, seed=0):
 
 
 def random_source(model, seed):
-    if model.config.model_type == "whisper":
+    if model.main_input_name == "input_features":
         return torch.randn(8, 40, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
     return random_tokens(3 + 11 * seed, seed + 100)
 

@@ -2,16 +2,19 @@
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 from attnmux import CacheType
 from attnmux.integrations.transformers import PagedModel
 from tests.integrations.transformers.life_cycle import check_life_cycle
 from tests.integrations.transformers.models import (
+    VOCAB,
     assert_logits,
     eager_logits,
     on_gpu,
     random_source,
     random_tokens,
+    settings,
     tiny,
 )
 
@@ -20,11 +23,27 @@ DECODERS = [
     *("gpt2", "gpt_neox", "gpt_bigcode", "deepseek_v3"),
 ]
 MASK_ONLY = ["phimoe", "qwen2_moe", "llama4_text"]
+GEMMA4_SHARING = {"num_kv_shared_layers": 2}
+GEMMA4_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+# These have head sizes that differ by layer, narrow values, shared keys, or latents of other sizes.
+OTHER_SHAPES = [
+    pytest.param("gemma4_text", {}, id="gemma4"),
+    pytest.param("gemma4_text", GEMMA4_SHARING, id="gemma4 with shared KV"),
+    pytest.param("gemma4_text", GEMMA4_KEYS_AS_VALUES, id="gemma4 with keys as values"),
+    *(pytest.param(family, {}, id=family) for family in ("gemma3n_text", "mimo_v2_flash", "llama4_text")),
+    *(pytest.param(family, {}, id=family) for family in ("deepseek_v2", "glm4_moe_lite", "sarvam_mla")),
+]
 ENCODER_DECODERS = ["bart", "t5", "whisper"]
 EXPERTS = {"gpt_oss", "deepseek_v3"}
 
 # New tokens by request. The third step has a decode row, a chunk and a new prompt, in the slowest order.
 STEPS = [{0: 19, 1: 3}, {0: 1, 1: 1}, {0: 1, 1: 14, 2: 7}, {2: 1, 0: 1, 1: 1}, {1: 1, 2: 1, 0: 1}, {2: 1}]
+
+
+def tiny_if_installed(family, **options):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this version of Transformers has no {family}")
+    return tiny(family, **options)
 
 
 def check(model, reference, steps=STEPS, **options):
@@ -59,6 +78,45 @@ def test_a_requests_whole_life(family):
     check_life_cycle(tiny(family))
 
 
+@pytest.mark.parametrize("padded", [False, True], ids=["eager", "padded"])
+@pytest.mark.parametrize(("family", "overrides"), OTHER_SHAPES)
+def test_other_shapes(family, overrides, padded, graphs_on_cpu):
+    reason = check_life_cycle(tiny_if_installed(family, **overrides), cuda_graphs=padded)
+    if padded and family == "gemma4_text":
+        assert reason is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "overrides"), OTHER_SHAPES)
+def test_other_shapes_in_bfloat16(family, overrides):
+    reason = check_life_cycle(*on_gpu(tiny_if_installed(family, head_dim=64, **overrides)))
+    if family == "gemma4_text":
+        assert reason is None
+
+
+def test_layers_that_share_keys_store_none():
+    with PagedModel(tiny("gemma4_text", **GEMMA4_SHARING), max_tokens=64) as paged:
+        buffers = [paged.cache.get_buffers(layer) for layer in range(4)]
+        assert [None if each is None else each.shape[-1] for each in buffers] == [16, 32, None, None]
+
+
+def test_a_window_keeps_the_pages_that_another_layer_reads():
+    check_life_cycle(tiny("gemma4_text", **GEMMA4_SHARING), max_window_tokens=256)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "bart", "whisper"])
+def test_a_model_is_recognised_under_any_name(family):
+    model = tiny(family)
+    model.config.model_type = "renamed"
+    check(model, model)
+
+
+@pytest.mark.parametrize("family", ["mbart", "marian", "pegasus"])
+def test_relatives_of_bart(family):
+    model = tiny(family, **settings("bart", 16), decoder_vocab_size=VOCAB)
+    check(model, model)
+
+
 @pytest.mark.parametrize("family", DECODERS + ENCODER_DECODERS)
 def test_padded_decode_and_the_choice_of_graphs(family, graphs_on_cpu):
     model = tiny(family)
@@ -84,10 +142,20 @@ def test_deepseek_variants(overrides, graphs_on_cpu):
     check(model, model)
 
 
-def test_deepseek_caches_only_the_latent():
-    with PagedModel(tiny("deepseek_v3"), max_tokens=64) as paged:
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v2", "glm4_moe_lite", "sarvam_mla"])
+def test_only_the_latent_is_cached(family):
+    with PagedModel(tiny_if_installed(family), max_tokens=64) as paged:
         assert paged.cache.cache_type == CacheType.SELFKONLY
         assert paged.cache.get_buffers(1).shape == (4, 1, 16, 1, 24 + 8)
+
+
+def test_an_expansion_with_a_bias_is_cached_expanded():
+    model = tiny("deepseek_v3")
+    expander = model.model.layers[1].self_attn.kv_b_proj
+    expander.bias = torch.nn.Parameter(torch.randn(expander.out_features))
+    check(model, model)
+    with PagedModel(model, max_tokens=64) as paged:
+        assert paged.cache.cache_type == CacheType.SELF
 
 
 def test_windowed_layers_release_their_pages():
@@ -118,6 +186,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
     [
         ("llama", {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
         ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
+        ("deepseek_v2", {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
     ],
 )
 def test_a_long_request_does_not_change_the_rotation_of_others(family, overrides, graphs_on_cpu):

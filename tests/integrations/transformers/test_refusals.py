@@ -37,10 +37,9 @@ def fingerprint(model):
         ("mpt", {}, "MptForCausalLM.*attention interface"),
         ("falcon", {"alibi": True}, "FalconForCausalLM"),
         ("roberta", {"is_decoder": True}, "RobertaForCausalLM.*count from 0"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, "Lfm2ForCausalLM.*conv"),
-        ("llama4_text", {"attn_temperature_tuning": True}, "Llama4ForCausalLM.*attn_temperature_tuning"),
+        ("doge", {"num_key_value_heads": 2}, "DogeForCausalLM.*compute with the attention mask themselves"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "Gemma3ForCausalLM.*not causal"),
-        ("mbart", {"is_encoder_decoder": True}, "MBartForConditionalGeneration.*bart, t5, whisper"),
+        ("m2m_100", {"decoder_layers": 1}, "M2M100ForConditionalGeneration.*ignores position_ids"),
     ],
 )
 def test_refused_by_name_and_left_untouched(family, overrides, reason):
@@ -109,6 +108,7 @@ def test_a_model_that_shares_the_configuration_is_not_switched():
         ("llama", {"mapping": STAR}, InvalidInputError, "STAR"),
         ("llama", {"mapping": Mapping(world_size=2, tp_size=2)}, UnsupportedError, "tp_size"),
         ("llama", {"max_tokens": 0}, InvalidInputError, "max_tokens"),
+        ("llama", {"max_graph_tokens": 0}, InvalidInputError, "max_graph_tokens"),
         ("llama", {"tokens_per_block": 0}, InvalidInputError, "tokens_per_block"),
         ("llama", {"max_window_tokens": 64}, InvalidInputError, "max_window_tokens"),
         ("llama", {"softmax_scale": 1.0}, TypeError, "softmax_scale"),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from attnmux import DecodeGraphs, InvalidInputError
-from attnmux.integrations.transformers import PagedModel, runner
+from attnmux.integrations.transformers import PagedModel, graphs
 from tests.integrations.transformers.models import (
     assert_logits,
     eager_logits,
@@ -101,7 +101,7 @@ def expected_after(change):
 def captures(graphs_on_cpu, monkeypatch):
     """Gains an entry whenever graphs are built."""
     built = []
-    monkeypatch.setattr(runner, "DecodeGraphs", lambda *args, **kw: built.append(1) or DecodeGraphs(*args, **kw))
+    monkeypatch.setattr(graphs, "DecodeGraphs", lambda *args, **kw: built.append(1) or DecodeGraphs(*args, **kw))
     return built
 
 

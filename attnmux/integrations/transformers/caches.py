@@ -1,0 +1,229 @@
+"""A model's caches: their shapes, and what keeps the prefix cache true to the weights and to sampled tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmux import CacheType, KvCacheConfig, KVCacheManager, Mapping
+from attnmux.arrays import Ints, IntsLike, indptr, ranges
+from attnmux.integrations.transformers.attachment import Attachment
+from attnmux.integrations.transformers.batches import TokenBatch
+from attnmux.integrations.transformers.mixers import Mixer
+from attnmux.integrations.transformers.sites import Site
+from attnmux.integrations.transformers.weights import WeightWatch
+from attnmux.kvcache.ids import RequestId
+
+_CACHE_DTYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
+
+# The key of a note that identifies a request's admitted prompt, for as long as nothing was taken back.
+PROMPT_DIGEST = "prompt_digest"
+
+
+class Names(NamedTuple):
+    """A step's token ids, on their way to the prefix index."""
+
+    batch: TokenBatch
+    counts: Ints  # How many of each row's last tokens were not announced.
+    sampled: Tensor | None  # A copy of the batch's sampled tokens on the host.
+    arrival: torch.cuda.Event | None  # After it, that copy may be read.
+
+
+class ModelCache(KVCacheManager):
+    """The decoder's cache. It stays right even for a caller who uses it directly.
+
+    It looks at the weights before it serves a prefix. Tokens that were sampled on the device are named once their copy
+    has reached the host: in the next step, or before a request's history is read or changed.
+    """
+
+    def __init__(self, weights: WeightWatch, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._weights = weights
+        self._weight_changes = weights.count_changes()
+        self._late_names: Names | None = None
+
+    def drop_stale_prefixes(self) -> None:
+        """Resets the prefix cache if the weights have changed since the last call."""
+        if not self.config.enable_block_reuse:
+            return
+        weight_changes = self._weights.count_changes()
+        if weight_changes != self._weight_changes:
+            self.reset_prefix_cache()
+            self._weight_changes = weight_changes
+
+    def check_names(self, batch: TokenBatch) -> Names | None:
+        """Compares a step's tokens with those that were announced. Call it before the step, and `name` after it.
+
+        Raises:
+            InvalidInputError: They differ. A page under the wrong ids would be served to other requests.
+        """
+        if not self.config.enable_block_reuse:
+            return None
+        self._settle_names()
+        counts = self.core.count_unnamed(batch.ids, batch.tokens.clip(min=-1), batch.lens)
+        if batch.sampled is None:
+            return Names(batch, counts, None, None)
+        # The copy is queued ahead of the step, so waiting for it never means waiting for the step.
+        sampled = batch.sampled.to("cpu", non_blocking=True, copy=True)
+        arrival = None
+        if batch.sampled.is_cuda:
+            arrival = torch.cuda.current_stream(self.device).record_event()
+        return Names(batch, counts, sampled, arrival)
+
+    def name(self, names: Names) -> None:
+        """Gives the prefix index the ids of a step that has succeeded."""
+        self._late_names = names
+        if names.sampled is None:
+            self._settle_names()
+
+    def admit(self, request_id: RequestId, token_ids: IntsLike, **options: Any) -> int:
+        """As on `KVCacheManager`."""
+        self._update_prefixes()
+        return super().admit(request_id, token_ids, **options)
+
+    def match_prefix(self, token_ids: IntsLike, **options: Any) -> int:
+        """As on `KVCacheManager`."""
+        self._update_prefixes()
+        return super().match_prefix(token_ids, **options)
+
+    def catch_up(self, request_ids: Sequence[RequestId]) -> dict[RequestId, int]:
+        """As on `KVCacheManager`."""
+        self._update_prefixes()
+        return super().catch_up(request_ids)
+
+    def record_tokens(self, request_id: RequestId, token_ids: IntsLike) -> None:
+        """As on `KVCacheManager`."""
+        self._settle_names()
+        super().record_tokens(request_id, token_ids)
+
+    def fork(self, parent: RequestId, child: RequestId) -> None:
+        """As on `KVCacheManager`."""
+        self._settle_names()
+        super().fork(parent, child)
+
+    def reorder(
+        self, request_ids: Sequence[Any], parents: IntsLike | None = None, *, cache_indirection: Any = None
+    ) -> None:
+        """As on `KVCacheManager`."""
+        self._settle_names()
+        super().reorder(request_ids, parents, cache_indirection=cache_indirection)
+
+    def rewind(self, request_id: RequestId, num_tokens: int) -> None:
+        """As on `KVCacheManager`."""
+        self._settle_names()
+        self.core.notes(request_id).pop(PROMPT_DIGEST, None)
+        super().rewind(request_id, num_tokens)
+
+    def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
+        """As on `KVCacheManager`."""
+        self._settle_names()
+        self.core.notes(request_id).pop(PROMPT_DIGEST, None)
+        super().keep_path(request_id, num_draft, accepted)
+
+    def free(self, request_id: RequestId) -> None:
+        """As on `KVCacheManager`."""
+        self._settle_names()
+        super().free(request_id)
+
+    def _update_prefixes(self) -> None:
+        self.drop_stale_prefixes()
+        self._settle_names()
+
+    def _settle_names(self) -> None:
+        names = self._late_names
+        if names is None:
+            return
+        # If an interrupt loses the names, those requests merely publish no more pages.
+        self._late_names = None
+        batch = names.batch
+        if names.arrival is not None:
+            names.arrival.synchronize()
+        tokens = batch.tokens if names.sampled is None else batch.with_sampled(names.sampled).tokens
+        unnamed = ranges(indptr(batch.lens)[1:] - names.counts, names.counts)
+        self.core.name_tokens(batch.ids, tokens[unnamed], names.counts)
+
+
+def build_cache(
+    model: Any,
+    attachment: Attachment,
+    sites: list[Site],
+    config: KvCacheConfig,
+    mapping: Mapping | None,
+    storage: dict[str, Any],
+) -> ModelCache:
+    """Builds the decoder's cache for these sites. `storage` has the manager's page size, dtype and device."""
+    if config.max_window_tokens is not None:
+        windows = _kept_windows(sites, config.max_rewind_tokens)
+        windows += [None] * (len(attachment.mixers) - len(windows))
+        config = KvCacheConfig(**{**config.model_dump(), "max_attention_window": windows})
+    shape = _shape(sites)
+    if attachment.mixers:
+        shape = _with_states(shape, attachment.mixers)
+    return ModelCache(
+        attachment.weights,
+        config,
+        CacheType.SELFKONLY if attachment.sites.is_latent else CacheType.SELF,
+        max_seq_len=_position_limit(model.config),
+        mapping=mapping,
+        **shape,
+        **storage,
+    )
+
+
+def build_cross_cache(sites: list[Site], max_tokens: int, storage: dict[str, Any]) -> KVCacheManager:
+    """Builds the cache of an encoder's keys and values."""
+    return KVCacheManager(KvCacheConfig(max_tokens=max_tokens), CacheType.CROSS, **_shape(sites), **storage)
+
+
+def cache_dtype(model: Any, sites: list[Site], layer_options: dict[str, Any]) -> torch.dtype:
+    """The dtype in which keys and values are stored."""
+    quant_config = layer_options.get("quant_config")
+    if quant_config is not None and quant_config.kv_cache_quant_algo is not None:
+        return _CACHE_DTYPES[quant_config.kv_cache_quant_algo]
+    dtype: torch.dtype = sites[0].dtype if sites else model.dtype
+    return dtype
+
+
+def _shape(sites: list[Site]) -> dict[str, Any]:
+    """The keywords of `KVCacheManager` that these sites decide."""
+    latents = [site.latent for site in sites if site.latent is not None]
+    if latents:
+        sizes = [latent.cached_size for latent in latents]
+        return {"num_layers": len(sites), "num_kv_heads": [1] * len(sites), "head_dim": sizes}
+    return {
+        "num_layers": len(sites),
+        "num_kv_heads": [site.num_kv_heads if site.kv_source is None else None for site in sites],
+        "head_dim": [site.head_dim for site in sites],
+        "v_head_dim": [site.value_dim for site in sites],
+    }
+
+
+def _with_states(shape: dict[str, Any], mixers: list[Mixer]) -> dict[str, Any]:
+    """Attention layers and recurrent layers are each numbered from 0, so the shorter kind is padded with None."""
+    by_layer = {name: sizes for name, sizes in shape.items() if name != "num_layers"}
+    by_layer["state_shapes"] = [mixer.state_shapes for mixer in mixers]
+    num_layers = max(shape["num_layers"], len(mixers))
+    padded = {name: entries + [None] * (num_layers - len(entries)) for name, entries in by_layer.items()}
+    return {"num_layers": num_layers, **padded}
+
+
+def _kept_windows(sites: list[Site], max_draft_tokens: int) -> list[int | None]:
+    """How many tokens each layer keeps: all that it or a layer which reads its pages can see, also from a tree."""
+    windows = [site.mask.window for site in sites]
+    for site in sites:
+        if site.kv_source is None:
+            continue
+        kept = windows[site.kv_source]
+        if kept is not None:
+            windows[site.kv_source] = None if site.mask.window is None else max(kept, site.mask.window)
+    return [None if window is None else window + max_draft_tokens for window in windows]
+
+
+def _position_limit(config: Any) -> int | None:
+    """The size of a table of learned positions. Reading past it on a GPU would end the process."""
+    if not config.is_encoder_decoder:
+        config = config.get_text_config()
+    if getattr(config, "rope_parameters", None):
+        return None
+    return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)

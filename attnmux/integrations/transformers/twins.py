@@ -1,0 +1,70 @@
+"""Computing a prompt once when several admitted requests bring it in the same step."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnmux.arrays import Ints, IntsLike, as_ints, indptr, ranges
+from attnmux.device import upload
+from attnmux.integrations.transformers.batches import TokenBatch, Wanted
+from attnmux.integrations.transformers.caches import PROMPT_DIGEST, ModelCache
+from attnmux.integrations.transformers.passes import StepOutput
+from attnmux.kvcache.ids import RequestId
+
+# The key of a note with the length of a request's whole prompt.
+PROMPT_LEN = "prompt_len"
+
+
+def note_digest(cache: ModelCache, request_id: RequestId, prompt: IntsLike, namespace: Any) -> None:
+    """Marks an admitted request. With prefix reuse, steps must keep to the prompt, so equal marks mean equal keys."""
+    if cache.config.enable_block_reuse:
+        digest = hashlib.sha256(repr(namespace).encode() + b"\0" + as_ints(prompt, "token_ids").tobytes())
+        cache.core.notes(request_id)[PROMPT_DIGEST] = int.from_bytes(digest.digest())
+
+
+class Twins:
+    """Rows that have the same history and bring the same tokens. The first of each kind runs for the others.
+
+    Attributes:
+        distinct: The batch with only those first rows.
+    """
+
+    def __init__(self, batch: TokenBatch, leaders: Ints) -> None:
+        self._batch = batch
+        self._leaders = leaders  # For each row, the row that runs for it.
+        running_rows, self._sources = np.unique(leaders, return_inverse=True)
+        self.distinct = batch.take(running_rows)
+
+    @classmethod
+    def find(cls, cache: ModelCache, batch: TokenBatch) -> "Twins | None":
+        """Gives None for a batch without twins."""
+        long_rows = np.flatnonzero(batch.lens > 1)
+        if len(long_rows) < 2 or not cache.config.enable_block_reuse:
+            return None
+        starts = indptr(batch.lens)
+        leaders = np.arange(len(batch.ids))
+        first_rows: dict[tuple[int, int, bytes], int] = {}
+        for row in long_rows.tolist():
+            notes = cache.core.notes(batch.ids[row])
+            if PROMPT_DIGEST not in notes:
+                continue
+            num_cached = cache.num_tokens(batch.ids[row])
+            if num_cached == 0 and batch.lens[row] == notes.get(PROMPT_LEN):
+                tokens = batch.tokens[starts[row] : starts[row + 1]].tobytes()
+                leaders[row] = first_rows.setdefault((notes[PROMPT_DIGEST], num_cached, tokens), row)
+        if (leaders == np.arange(len(leaders))).all():
+            return None
+        cache.can_step(batch.ids, batch.lens)  # This refuses a swapped-out twin, which the step itself would not see.
+        return cls(batch, leaders)
+
+    def follow(self, cache: ModelCache) -> None:
+        """After the distinct rows have run, lets the others share their pages."""
+        cache.reorder(self._batch.ids, self._leaders)
+
+    def spread(self, output: StepOutput, wanted: Wanted, device: torch.device) -> StepOutput:
+        """Gives every row the results of the one that ran for it."""
+        tokens = upload(ranges(indptr(self.distinct.lens)[self._sources], self._batch.lens), device)
+        logits = output.logits[tokens if wanted.all_logits else upload(self._sources, device)]
+        return StepOutput(logits, [states[tokens] for states in output.hidden_states])
