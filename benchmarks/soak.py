@@ -34,6 +34,7 @@ EVENTS = (
     *("arrivals", "prefix hits", "forks", "reorders", "rewinds", "full pool", "swaps out", "swaps in"),
     *("evictions", "eager steps", "graph steps", "samples"),
 )
+MIXED_EVENTS = ("mixed graph steps", "steps too large for a graph")  # on a backend that has graphs of any batch
 
 
 @dataclass
@@ -87,12 +88,25 @@ class Engine:
                 self.graphs.step(ids := list(range(size)), self.vectors[:size])
                 for request_id in ids:
                     self.cache.free(request_id)
+        self.step_graphs = self.capture_any_batch()
         self.prefixes = [self.draw(self.random.randrange(12 * self.page)) for _ in range(8)]
         self.running: dict[int, Request] = {}
         self.swapped: dict[int, Request] = {}
         self.next_id = 0
         self.counts: Counter[str] = Counter()
         self.error = torch.zeros((), dtype=torch.float64, device=device)
+
+    def capture_any_batch(self) -> attnmux.StepGraphs | None:
+        """Gives None if the backend refuses. Steps with several prompts exceed the largest size."""
+        sizes = [self.max_rows, 8 * self.page, 24 * self.page]
+        graphs = attnmux.StepGraphs(self.metadata, self.attend, [self.vectors], sizes)
+        try:
+            for size in sizes:
+                graphs.step([0], [size], self.vectors[:size])
+                self.cache.free(0)
+        except attnmux.UnsupportedError:
+            return None
+        return graphs
 
     def attend(self, metadata: attnmux.AttentionMetadata, qkv: torch.Tensor) -> torch.Tensor:
         self.all_metadata.add(metadata)
@@ -170,14 +184,7 @@ class Engine:
         for request, count, sampled in zip(requests, lens, self.draw(len(ids)), strict=True):
             request.append(request.pending[:count] or [sampled])
             hashes += request.hashes[-count:]
-        qkv = self.look_up(hashes)
-        if len(hashes) == len(ids) and self.random.random() < 0.8:
-            out = self.graphs.step(ids, qkv)
-            self.counts["graph steps"] += 1
-        else:
-            with self.metadata.step(ids, lens):
-                out = self.attend(self.metadata, qkv)
-            self.counts["eager steps"] += 1
+        out = self.run(ids, lens, self.look_up(hashes))
         if self.random.random() < 0.1:
             row = self.random.choice([0, self.random.randrange(len(ids))])  # the first row is often a prompt
             self.compare(requests[row], out[sum(lens[:row]) :][: lens[row]])
@@ -188,6 +195,26 @@ class Engine:
             if len(request.tokens) >= request.end:
                 self.cache.free(request_id)
                 del self.running[request_id]
+
+    def run(self, ids: list[int], lens: list[int], qkv: torch.Tensor) -> torch.Tensor:
+        """Runs a step in one of the ways that it allows, at random."""
+        is_decode = len(qkv) == len(ids)
+        chance = self.random.random()
+        if is_decode and chance < 0.5:
+            self.counts["graph steps"] += 1
+            return self.graphs.step(ids, qkv)
+        if self.step_graphs is not None and chance < 0.8:
+            try:
+                out = self.step_graphs.step(ids, lens, qkv)
+                self.counts["graph steps" if is_decode else "mixed graph steps"] += 1
+                return out
+            except attnmux.InvalidInputError:  # The refusal must leave the step to be run again.
+                if self.step_graphs.fits(len(ids), len(qkv)):
+                    raise
+                self.counts["steps too large for a graph"] += 1
+        self.counts["eager steps"] += 1
+        with self.metadata.step(ids, lens):
+            return self.attend(self.metadata, qkv)
 
     def compare(self, request: Request, out: torch.Tensor) -> None:
         q, k, v = self.look_up(request.hashes).unflatten(1, (-1, self.head_dim)).split([HEADS, KV_HEADS, KV_HEADS], 1)
@@ -219,10 +246,12 @@ def run_stalled(engine: Engine, steps: int) -> int:
             torch.cuda._sleep(60_000_000)  # cycles: about 35 ms
             stall, ahead = torch.cuda.Event(), 0
             stall.record()
+        mixed_before = engine.counts["mixed graph steps"]
         engine.step()
         if stall is None or stall.query():
             stall = None
         else:
+            engine.counts["mixed graph steps ahead"] += engine.counts["mixed graph steps"] - mixed_before
             most = max(most, ahead := ahead + 1)
     return most
 
@@ -240,7 +269,12 @@ def soak(steps: int, backend: str, device: torch.device, seed: int = 0) -> dict[
     growth = {name: max(values[WARM_UP:]) - max(values[:WARM_UP]) for name, values in series.items()}
     error = float(engine.error)
     problems = [f"{name} grew by {amount:,}" for name, amount in growth.items() if amount > SLACK[name]]
-    problems += [f"there were no {event}" for event in EVENTS if not engine.counts[event]]
+    events = [*EVENTS]
+    if engine.step_graphs is not None:
+        events += MIXED_EVENTS
+        if device.type == "cuda":
+            events.append("mixed graph steps ahead")
+    problems += [f"there were no {event}" for event in events if not engine.counts[event]]
     checks = {
         f"an output was off by {error:.2g}": not error < TOLERANCES[engine.dtype],
         "pages are in use with no request left": engine.cache.stats().used_pages > 0,
@@ -251,7 +285,7 @@ def soak(steps: int, backend: str, device: torch.device, seed: int = 0) -> dict[
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "steps": steps,
         "seconds": round(time.perf_counter() - start, 1),
-        "counts": {event: engine.counts[event] for event in EVENTS},
+        "counts": {event: engine.counts[event] for event in events},
         "most steps ahead": ahead,
         "worst error": error,
         "readings": series,

@@ -9,7 +9,9 @@ CPU = torch.device("cpu")
 
 
 def test_a_short_soak_does_everything_and_finds_nothing():
-    assert soak.soak(400, "AUTO", CPU)["problems"] == []
+    report = soak.soak(400, "AUTO", CPU)
+    assert report["problems"] == []
+    assert report["counts"]["mixed graph steps"] > 50
 
 
 def test_the_soak_notices_lost_pages_and_growing_memory(monkeypatch):
