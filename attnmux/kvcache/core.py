@@ -1,7 +1,7 @@
 """The one way into the cache for the rest of attnmux: `manager.core`. It is not part of the public API."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +10,7 @@ import numpy as np
 
 from attnmux.arrays import Ints, as_int
 from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.kvcache import naming
+from attnmux.kvcache import naming, together
 from attnmux.kvcache.ids import RequestId, Requests, as_request_id
 from attnmux.kvcache.ledger import STEPPING, Ledger
 from attnmux.kvcache.pairing import Pairing
@@ -196,6 +196,17 @@ class CacheCore:
     def name_tokens(self, request_ids: list[RequestId], token_ids: Ints, lens: Ints) -> None:
         """Does `record_tokens` for several requests, whose ids are packed. It skips those that were not admitted."""
         naming.name_tokens(self._ledger, self._prefixes, self.find(request_ids, known=False).records, token_ids, lens)
+
+    def prompt_identity(self, request_id: RequestId) -> Hashable | None:
+        """A value that is equal for twins: requests of one prompt, all text, with the same part of it still to feed.
+
+        It is None for a request that can have no twin, or is unknown.
+        """
+        return together.prompt_identity(self._ledger, self._ledger.records.get(request_id, 0))
+
+    def join_twins(self, request_ids: list[RequestId], leaders: Ints) -> None:
+        """Gives request `i` the history of `request_ids[leaders[i]]`, its twin until that stepped for both."""
+        together.join_twins(self._ledger, self._prefixes, self.find(request_ids), leaders)
 
     def keep_only(self, request_id: RequestId, num_tokens: int) -> None:
         """Makes a request's open step commit only so many tokens in all, because the others will be fed again.

@@ -41,7 +41,7 @@ _HISTORY = (
 )
 # The columns that match a request with its twin in another cache; see `pairing.py`.
 _PAIRING = ("lineage", "partner_cache", "partner_lineage")
-_COLUMNS = (*_HISTORY, *_PAIRING, "joints", "state")
+_COLUMNS = (*_HISTORY, *_PAIRING, "joints", "shared_tail", "state")
 _FIRST_CAPACITY = 64
 _serials = itertools.count(1)
 
@@ -79,6 +79,7 @@ class Ledger:
     partner_cache: Ints  # in a cross cache, the `serial` of the cache that the request last stepped with, or 0
     partner_lineage: Ints  # the request's lineage in that cache
     joints: NDArray[np.object_]  # a frozenset of the indices of the pages that come after a joint, or 0
+    shared_tail: Ints  # 1 if others may read its last page, so that its next step must look for a copy to make
     state: Ints  # READY, STEPPING or SWAPPED
     changed: Ints  # the `epoch` at which the record last lost or shared a page
 
@@ -97,7 +98,7 @@ class Ledger:
         self.to_keep: dict[int, int] = {}  # by record: the tokens that its open step is to commit, if not all
         self.epoch = 0
         self.closed = False
-        self.may_share = False  # Until a page is shared, steps need not look for copies to make.
+        self.may_share = False  # Until a page is shared, steps need not look for shared prefixes.
         self._lineages = itertools.count(1)
         self._last_lookup: _Lookup | None = None
         self._pending_repair: Callable[[], None] | None = None
@@ -232,6 +233,7 @@ class Ledger:
         """A new record that shares all of another's pages, and its recurrent state."""
         record = self.copy_history(source)
         self.touch(source)
+        self.shared_tail[source] = 1
         for group in self.groups:
             self.share(group, record, self.pages(group, source))
         self.joints[record] = self.joints[source]
@@ -295,6 +297,7 @@ class Ledger:
     def share(self, group: LayerGroup, record: int, pages: Ints) -> None:
         """Gives a new record a table of pages that others hold, or that are idle."""
         self.may_share = True
+        self.shared_tail[record] = 1
         group.pool.retain(pages[pages != RELEASED])
         group.tables.put(record, pages)
 
@@ -309,6 +312,7 @@ class Ledger:
     def truncate(self, record: int, slots: int) -> None:
         """Shortens a record to so many slots, and lets go of the pages after them."""
         self.touch(record)
+        self.shared_tail[record] = 1
         keep = ceil_div(slots, self.page_size)
         for group in self.groups:
             group.give_back(record, keep, self.num_pages(record))

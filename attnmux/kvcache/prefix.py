@@ -69,7 +69,6 @@ class PrefixIndex:
 
     def _adopt(self, record: int, hit: Hit) -> None:
         ledger = self._ledger
-        ledger.may_share = True  # The pages that it publishes must be copied before they are written again.
         ledger.trails[record] = hit.trail
         if hit.trail.prompt.spans:
             ledger.spans_end[record] = hit.trail.prompt.spans[-1].end
@@ -121,19 +120,23 @@ class PrefixIndex:
     def _publish_pages(self, record: int, trail: Trail) -> None:
         ledger = self._ledger
         last = min(len(trail), ledger.trusted.item(record)) // ledger.page_size
+        first = len(trail.digests) - 1
+        if first >= last:
+            return
+        keys, digests = trail.keys_up_to(last)
         provenance = ledger.provenance[record]
         proof = ledger.proof.item(record)
         joints = ledger.joints[record] or ()
-        for index in range(len(trail.digests) - 1, last):
-            key = trail.next_key()
-            for group in ledger.groups:
-                entries = group.tables.entries
-                where = group.tables.start.item(record) + index
-                page = entries.item(where)
+        for group in ledger.groups:
+            entries = group.tables.entries[group.tables.start.item(record) :]
+            previous = entries.item(first - 1) if first else RELEASED
+            for index, page in enumerate(entries[first:last].tolist(), first):
+                if index in joints:
+                    previous = RELEASED
                 if page != RELEASED:
-                    previous = entries.item(where - 1) if index and index not in joints else RELEASED
-                    group.pool.publish(key, PublishedPage(page, provenance, proof, previous))
-            trail.pass_page(key)
+                    group.pool.publish(keys[index - first], PublishedPage(page, provenance, proof, previous))
+                previous = page
+        trail.digests += digests
 
     def republish(self, record: int) -> None:
         """Offers all of a request's pages again, since those that it published may have been evicted meanwhile."""

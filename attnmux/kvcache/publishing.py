@@ -135,6 +135,8 @@ class Publisher:
         earlier = ledger.provenance[records]
         for i in (continues & (earlier != verdict.provenance)).nonzero()[0]:
             continues[i] = before[i] == 0 or before[i] <= agreed_length(earlier[i], verdict.provenance)
+        if np.count_nonzero(continues) == len(records):
+            return Advance(records, before, after, verdict, proof)
         return Advance(records[continues], before[continues], after[continues], verdict, proof)
 
     def _judge(self, given: Sequence[tuple[int, Rule, int, int]]) -> list[_JudgedRows]:

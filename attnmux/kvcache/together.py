@@ -2,10 +2,14 @@
 
 The first of them computes a page and publishes it. The others sit that step out, and then take the page from the prefix
 cache. No request ever holds a page that is yet to be written, so any of them may be freed, or fail, at any time.
+A caller that can copy one row's output to another may go further, and let one request step for all of its twins.
 """
+
+from collections.abc import Hashable
 
 import numpy as np
 
+from attnmux.arrays import Ints
 from attnmux.kvcache.ids import RequestId, Requests
 from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.prefix import PrefixIndex
@@ -31,6 +35,37 @@ def catch_up(ledger: Ledger, prefixes: PrefixIndex, requests: Requests) -> dict[
             if ledger.states is not None:
                 writer.branches |= {_common_length(writer, trail)}
     return {request_id: int(ledger.tokens[record]) for request_id, record in records.items() if record not in waiting}
+
+
+def prompt_identity(ledger: Ledger, record: int) -> Hashable | None:
+    """See `CacheCore.prompt_identity`."""
+    trail = ledger.trails.get(record)
+    if trail is None or not trail.open or not trail.publishes or trail.prompt.marks:
+        return None
+    cached = int(ledger.tokens[record])
+    if len(trail) <= cached or ledger.trusted[record] < cached:
+        return None
+    return cached, trail.prompt.root, bytes(trail.tokens)
+
+
+def join_twins(ledger: Ledger, prefixes: PrefixIndex, requests: Requests, leaders: Ints) -> None:
+    """See `CacheCore.join_twins`."""
+    ledger.check_ready(requests)
+    sources = requests.records[leaders]
+    followers = (sources != requests.records).nonzero()[0].tolist()
+    gained = ledger.tokens[sources] - ledger.tokens[requests.records]
+
+    def change() -> None:
+        clones = {}
+        for row in followers:
+            source = sources.item(row)
+            clone = ledger.clone(source)
+            ledger.trails[clone] = ledger.trails[source].copy()  # Unlike a fork, a twin will be fed the same prompt.
+            clones[requests.ids[row]] = clone
+        ledger.bind(clones)
+        prefixes.reused_tokens += int(gained.sum())
+
+    ledger.atomically(change)
 
 
 def _take_new_pages(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId) -> None:

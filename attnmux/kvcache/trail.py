@@ -62,15 +62,21 @@ class Trail:
 
     def next_key(self) -> bytes:
         """The key of the first page that has no digest yet."""
-        index = len(self.digests) - 1
-        width = self.page_size * TOKEN_BYTES
-        return (
-            self.digests[index] + self.tokens[index * width : (index + 1) * width] + self.prompt.marks.get(index, b"")
-        )
+        return self._key(len(self.digests) - 1, self.digests[-1])
 
     def pass_page(self, key: bytes) -> None:
         """Moves on from the page whose key `next_key` gave."""
         self.digests.append(hashlib.sha256(key).digest())
+
+    def keys_up_to(self, num_pages: int) -> tuple[list[bytes], list[bytes]]:
+        """The keys, and the digests, of those among the first pages that have no digest yet."""
+        keys = []
+        digests = self.digests[-1:]
+        for index in range(len(self.digests) - 1, num_pages):
+            key = self._key(index, digests[-1])
+            keys.append(key)
+            digests.append(hashlib.sha256(key).digest())
+        return keys, digests[1:]
 
     def append(self, token_ids: Ints) -> None:
         """Adds ids, unless the trail is closed."""
@@ -97,6 +103,10 @@ class Trail:
         if total == self.prompt.length:
             total -= 1  # The same prompt must compute its last token again.
         return {self._last_stop(position) for position in (total, *self.branches)}
+
+    def _key(self, index: int, digest_before: bytes) -> bytes:
+        width = self.page_size * TOKEN_BYTES
+        return digest_before + self.tokens[index * width : (index + 1) * width] + self.prompt.marks.get(index, b"")
 
     def _last_stop(self, position: int) -> int:
         """The last position up to this one at which a hit may end."""

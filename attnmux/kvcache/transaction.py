@@ -69,6 +69,7 @@ class Transaction:
         self._pages_before = ceil_div(self._slots_before, ledger.page_size)
         self._growth = ceil_div(slots, ledger.page_size) - self._pages_before
         self._num_new_pages = int(np.add.reduce(self._growth))
+        self._may_copy = bool(np.count_nonzero(ledger.shared_tail[requests.records]))
         self._shared = [self._find_shared_pages(group) for group in ledger.groups]
 
     @property
@@ -154,7 +155,7 @@ class Transaction:
 
     def _find_shared_pages(self, group: LayerGroup) -> _SharedPages | None:
         """The pages that must be copied before the step writes to them, or None if there are none."""
-        if not self._ledger.may_share:
+        if not self._may_copy:
             return None
         ends_in_mid_page = self._slots_before % group.page_size > 0
         rows = (ends_in_mid_page & (self._slots > self._slots_before)).nonzero()[0]
@@ -257,6 +258,8 @@ class Transaction:
         self._phase = _Phase.COMMITTED
         ledger.tokens[self.requests.records] = self._tokens
         ledger.state[self.requests.records] = READY
+        if self._may_copy:
+            ledger.shared_tail[self.requests.records[self._slots > self._slots_before]] = 0
         for group in ledger.groups:
             if self in group.replaced:
                 group.pool.release_each(group.replaced.pop(self))

@@ -10,6 +10,8 @@ from attnmux.arrays import indptr
 from attnmux.forward import sharing
 from attnmux.forward.segments import Group, Segments
 from attnmux.kvcache.views import PageTable
+from tests.helpers import make_cache
+from tests.kvcache.test_core import step
 
 PAGE = 16
 LAYER = attnmux.PlanParams(
@@ -59,6 +61,71 @@ def test_nothing_is_shared_without_common_pages_or_where_positions_matter():
     forks = [np.array([0, 1, 2]), np.array([0, 1, 3])]
     assert search(forks).k_len.tolist() == [2 * PAGE]
     assert search([np.array([0, 1, 2]), np.array([3, 1, 4])]) is None
+    assert search(forks, replace(LAYER, graph=True)).k_len.tolist() == [2 * PAGE]
     assert search(forks, window=40) is None
-    for changes in {"bias": "alibi"}, {"mask": "custom"}, {"batch_invariant": True}, {"graph": True}:
+    for changes in {"bias": "alibi"}, {"mask": "custom"}, {"batch_invariant": True}:
         assert search(forks, replace(LAYER, **changes)) is None
+
+
+def search_cache(cache, ids, tracked=True):
+    requests = cache.core.find(ids)
+    rows, lengths = np.arange(len(ids)), cache.core.lengths(requests)
+    segments = Segments(rows, rows, np.ones_like(rows), np.zeros_like(rows), lengths, lengths - 1)
+    table = cache.core.tables(requests, len(ids)).table(0)
+    layer = replace(LAYER, page_size=cache.tokens_per_block)
+    found = sharing.find_shared_prefixes(Group(segments), table if tracked else PageTable(*table), layer)
+    return found and (found.members.tolist(), found.sharers.tolist(), found.k_len.tolist())
+
+
+def test_a_hit_that_joins_the_pages_of_two_writers_shares_with_neither_across_the_joint():
+    cache = make_cache(page=2, enable_block_reuse=True)
+    prompt = list(range(21))
+    for name, length in ("start", 3), ("short", 7), ("long", 21):
+        cache.admit(name, prompt[:length])
+        if name == "start":
+            step(cache, [name], 3)
+    step(cache, ["short"], 5)
+    step(cache, ["long"], 19)
+    assert cache.admit("hit", prompt) == cache.admit("twin", prompt) == 20
+    step(cache, ["hit", "twin"], 1)
+    hit, long = cache.get_batch_cache_indices(["hit", "long"])
+    assert hit[0] == long[0] and hit[1:3] != long[1:3] and hit[3:10] == long[3:10]
+    # Only a probe can tell that the middle row differs.
+    assert search_cache(cache, ["hit", "long", "twin"]) == ([0, 1, 2, 0, 2], [3, 2], [2, 18])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_managers_tables_give_what_a_comparison_does(seed):
+    rng = np.random.default_rng(seed)
+    cache = make_cache(4096, page=2, kv_heads=1, size=1)
+    cache.extend(0, 9)
+    for child in range(1, 40):
+        cache.fork(int(rng.integers(child)), child)
+        cache.rewind(child, int(rng.integers(3)))
+        cache.extend(child, int(rng.integers(2, 9)))
+    beams = list(range(40, 46))
+    for beam in beams:
+        cache.fork(0, beam)
+        cache.extend(beam, 15)
+    for _ in range(3):
+        holders = rng.integers(0, 2, (1, 6, 6)).repeat(4, 2)
+        cache.reorder([beams], cache_indirection=holders)
+        for ids in beams, rng.permutation(46).tolist(), list(range(46)):
+            assert search_cache(cache, ids) == search_cache(cache, ids, tracked=False)
+
+
+def test_the_managers_rows_are_not_compared_one_by_one(monkeypatch):
+    compare, compared = sharing._common_entries, []
+
+    def counting(entries, left, right, most):
+        compared.append(most.sum())
+        return compare(entries, left, right, most)
+
+    monkeypatch.setattr(sharing, "_common_entries", counting)
+    cache = make_cache(8192, page=1, kv_heads=1, size=1)
+    cache.extend(0, 4096)
+    for child in range(1, 256):
+        cache.fork(0, child)
+    cache.add_dummy_requests(range(256), [3] * 256)
+    assert search_cache(cache, list(range(256))) == (list(range(256)), [256], [4096])
+    assert sum(compared) < 2 * 4096
