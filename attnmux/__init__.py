@@ -29,12 +29,13 @@ from attnmux.errors import (
 from attnmux.forward.backend import AttentionBackend
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.states import Checkpoint
 from attnmux.kvcache.stats import CacheStats
 from attnmux.metadata.batch import KVCacheParams
 from attnmux.metadata.graphs import DecodeGraphs, StepGraphs
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
-from attnmux.metadata.step import StateSlots
+from attnmux.metadata.state_slots import StateSlots
 from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_padded
 from attnmux.ops.merge import merge_states
 from attnmux.parallel.mapping import Mapping
@@ -53,6 +54,7 @@ __all__ = [
     "BackendUnavailableError",
     "CacheStats",
     "CacheType",
+    "Checkpoint",
     "CustomAttentionMask",
     "DecodeGraphs",
     "FlashInferAttention",

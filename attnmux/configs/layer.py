@@ -173,7 +173,7 @@ class MLAParams(Config):
     Args:
         q_lora_rank: The rank of the query's projection, or None. It does not affect attention.
         kv_lora_rank: The size of the compressed key and value that the cache holds for a token.
-        qk_rope_head_dim: The part of a query or key head that is rotated.
+        qk_rope_head_dim: The part of a query or key head that is rotated. It may be 0.
         qk_nope_head_dim: The part that is not.
         v_head_dim: The size of an expanded value head.
         predicted_tokens_per_seq: The usual number of tokens in a generation row. Rows may have any number.
@@ -184,7 +184,7 @@ class MLAParams(Config):
 
     q_lora_rank: Size | None
     kv_lora_rank: PositiveSize
-    qk_rope_head_dim: PositiveSize
+    qk_rope_head_dim: Size
     qk_nope_head_dim: PositiveSize
     v_head_dim: PositiveSize
     predicted_tokens_per_seq: PositiveSize = 1

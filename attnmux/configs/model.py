@@ -10,7 +10,7 @@ from attnmux.configs.reader import Fields, positive_number
 from attnmux.errors import InvalidInputError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_MLA_SIZES = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+_MLA_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
 
 
 class LayerShape(NamedTuple):
@@ -67,6 +67,7 @@ def attention_shapes(source: Any) -> AttentionShapes:
     num_heads = positive_number(fields, "num_attention_heads")
     if "kv_lora_rank" in fields:
         mla = {name: positive_number(fields, name) for name in _MLA_SIZES}
+        mla["qk_rope_head_dim"] = _rope_head_dim(fields)
         mla["q_lora_rank"] = fields.get("q_lora_rank")
         head_dim = mla["qk_nope_head_dim"] + mla["qk_rope_head_dim"]
     else:
@@ -100,7 +101,7 @@ def _layer_shapes(fields: Fields) -> tuple[LayerShape, ...]:
 def _layer_shape(fields: Fields, layer_type: str) -> LayerShape:
     num_heads = positive_number(fields, "num_attention_heads")
     if "kv_lora_rank" in fields:
-        head_dim = positive_number(fields, "qk_nope_head_dim") + positive_number(fields, "qk_rope_head_dim")
+        head_dim = positive_number(fields, "qk_nope_head_dim") + _rope_head_dim(fields)
     else:
         head_dim = head_dim_of(fields)
     window = None
@@ -113,6 +114,13 @@ def _layer_shape(fields: Fields, layer_type: str) -> LayerShape:
         v_head_dim=positive_number(fields, "v_head_dim", head_dim),
         window=window,
     )
+
+
+def _rope_head_dim(fields: Fields) -> int:
+    """It is the one size that may be 0, in a model whose latent attention has no positions."""
+    if fields.get("qk_rope_head_dim") == 0:
+        return 0
+    return int(positive_number(fields, "qk_rope_head_dim"))
 
 
 def _num_kv_heads(fields: Fields, num_heads: int) -> int:

@@ -32,21 +32,25 @@ def build_layers(factory: LayerFactory, index: int, layer: Layer) -> BackendLaye
         "sink_token_length": layer.sink_tokens,
         "attention_chunk_size": layer.chunk,
         "batch_invariant": layer.batch_invariant or None,
-        "v_head_dim": layer.v_head_dim,
         "kv_source_layer": layer.kv_source,
     }
     options = {name: value for name, value in options.items() if value is not None}
 
-    def build(kv_heads: int, head_dim: int) -> AttentionBackend:
-        return factory(layer_idx=index, num_heads=layer.heads, head_dim=head_dim, num_kv_heads=kv_heads, **options)
+    def build(kv_heads: int, head_dim: int, v_head_dim: int | None) -> AttentionBackend:
+        sizes = {"num_heads": layer.heads, "head_dim": head_dim, "num_kv_heads": kv_heads}
+        if v_head_dim is not None:
+            sizes["v_head_dim"] = v_head_dim
+        return factory(layer_idx=index, **sizes, **options)
 
     if layer.mla is None:
-        both = build(layer.kv_heads, layer.head_dim)
+        both = build(layer.kv_heads, layer.head_dim, layer.v_head_dim)
         return BackendLayers(context=both, generation=both)
-    return BackendLayers(
-        context=build(layer.heads, layer.mla.qk_nope_head_dim + layer.mla.qk_rope_head_dim),
-        generation=build(1, layer.cache_shape.key_size),
-    )
+    mla = layer.mla
+    # Where the two layers' keys have one size, their values tell them apart.
+    is_ambiguous = mla.qk_nope_head_dim == mla.kv_lora_rank
+    context = build(layer.heads, mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.v_head_dim if is_ambiguous else None)
+    generation = build(1, layer.cache_shape.key_size, mla.kv_lora_rank if is_ambiguous else None)
+    return BackendLayers(context, generation)
 
 
 class Result(NamedTuple):

@@ -136,11 +136,11 @@ class InputSource:
 
     def _draw_mla_generation(self, mla: MLAParams, tokens: int) -> Inputs:
         layer = self._layer
-        return Inputs(
-            self._normal(tokens, layer.heads, layer.cache_shape.key_size),
-            latent=self._normal(tokens, 1, layer.cache_shape.key_size),
-            q_pe=self._normal(tokens, layer.heads, mla.qk_rope_head_dim),
-        )
+        size = layer.cache_shape.key_size
+        inputs = Inputs(self._normal(tokens, layer.heads, size), latent=self._normal(tokens, 1, size))
+        if mla.qk_rope_head_dim:
+            inputs.q_pe = self._normal(tokens, layer.heads, mla.qk_rope_head_dim)
+        return inputs
 
     def _draw_mask(self, row: Row) -> Tensor:
         keys = self._reference.num_cached(row) + row.new_keys

@@ -56,13 +56,9 @@ def refuses(backend, layer, scenario, device):
             or layer.v_head_dim
             or layer.mla  # Each scenario of MLA has the generation phase.
         )
-    if backend == "TRITON":
-        return False
     if backend == "VANILLA":
-        return layer.batch_invariant or (device == "cuda" and scenario.graph_batch)
-    if backend == "STAR" and has_spans_in_contexts(scenario):
-        return True
-    return layer.batch_invariant and device == "cpu"
+        return device == "cuda" and scenario.graph_batch
+    return backend == "STAR" and has_spans_in_contexts(scenario)
 
 
 def conforms(backend, scenario, device):

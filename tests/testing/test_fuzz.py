@@ -11,12 +11,9 @@ from tests.helpers import has_spans_in_contexts
 @pytest.mark.parametrize("backend", ["VANILLA", "STAR"])
 def test_random_scenarios(backend):
     for seed in range(40):
-        scenario = random_scenario(seed)
-        allowed = ["refused"] if scenario.first_layer.batch_invariant else ["passed"]
-        if backend == "STAR" and has_spans_in_contexts(scenario):
-            allowed.append("refused")
         [(_, outcome)] = fuzz.fuzz([seed], [backend], device="cpu")
-        assert outcome in allowed, seed
+        may_refuse = backend == "STAR" and has_spans_in_contexts(random_scenario(seed))
+        assert outcome == "passed" or (outcome == "refused" and may_refuse), seed
 
 
 def test_random_scenarios_on_triton():
