@@ -94,10 +94,9 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   };
 
   // Most blocks of a long item are plain: they need no mask, and neither they nor the next keys need a fence.
-  const u32 first_plain = first_block + max((clear_begin - start + BLOCK_KEYS - 1) / BLOCK_KEYS, 1);
-  const int plain_end = min((clear_end - start) / BLOCK_KEYS, int(last_block - first_block) - 1);
-  u32 num_plain = max(plain_end - int(first_plain - first_block), 0);
-  if (CUSTOM_MASK || !softmax.has_second_rows || !(regular || FP8_CACHE)) num_plain = 0;
+  const u32 first_plain = max(clear_begin - start + BLOCK_KEYS - 1, BLOCK_KEYS) / u32(BLOCK_KEYS);
+  const int plain_end = min(max(clear_end - start, 0) / u32(BLOCK_KEYS) + 1, last_block - first_block) - 1;
+  const u32 num_plain = regular && softmax.has_second_rows ? max(plain_end - int(first_plain), 0) : 0;
 
   key_pipe.wait_to_read(first_block);
   fence_for_tensor_cores();
@@ -105,6 +104,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   // What the next pass needs is worked out while the products run.
   ValueMatrix values(shared.block<VALUES>(first_block));
   KeyMatrix next_keys(shared.block<KEYS>(first_block + 1));
+  bool has_values = false;
   bool is_plain = false;
   bool has_next_keys = false;
   wait_for_products<0>();
@@ -114,7 +114,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
 #pragma unroll 1
   for (u32 block = first_block;; block++) {
     if (SOFT_CAP && pairs_left_for_warp > 0) softmax.apply_cap(scores, args.soft_cap);
-    if (__builtin_expect(!(is_plain && softmax.weigh_plain(scores, args.soft_cap, weights)), false)) {
+    if (!is_plain || !softmax.weigh_plain(scores, args.soft_cap, weights)) {
       if (block == last_reader_of_queries) shared.query_pipe.finish_reading(n, readers);
       if (pairs_left_for_warp > 0) {
         const int first_key = start + (block - first_block) * BLOCK_KEYS;
@@ -123,7 +123,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
         }
         softmax.weigh(scores, args.soft_cap, weights, output, block == first_block);
       }
-      wait_for_block(value_pipe, block);
+      if (!has_values) wait_for_block(value_pipe, block);
       if (block == last_block) break;
     }
 
@@ -137,8 +137,11 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
     value_pipe.finish_reading(block, readers);
     values = ValueMatrix(shared.block<VALUES>(block + 1));
     next_keys = KeyMatrix(shared.block<KEYS>(block + 2));
-    is_plain = __all_sync(WHOLE_WARP, (block + 1 - first_plain < num_plain) & value_pipe.is_ready(block + 1));
-    has_next_keys = __all_sync(WHOLE_WARP, is_plain & key_pipe.is_ready(block + 2));
+    has_values = !needs_fence(block + 1) & value_pipe.is_ready(block + 1);
+    if constexpr (HAS_PLAIN_PASS) {
+      is_plain = __all_sync(WHOLE_WARP, has_values & (block + 1 - first_block - first_plain < num_plain));
+      has_next_keys = __all_sync(WHOLE_WARP, is_plain & key_pipe.is_ready(block + 2));
+    }
     wait_for_products<0>();
     pin(output);
     pin(scores);

@@ -31,6 +31,9 @@ constexpr int CONVERTER_REGISTERS = 32;
 // Queries that stay in registers spare shared memory a fifth of its traffic. Other variants have no room for them.
 #define QUERIES_IN_REGISTERS (KEY_SIZE <= 128 && !FP8_CACHE)
 
+// With heads of 64 a block's products are too short to hide the main loop's branches, so plain blocks skip them.
+constexpr bool HAS_PLAIN_PASS = KEY_SIZE == 64 && !FP8_CACHE && !CUSTOM_MASK;
+
 // Keys and values take the same way through the kernel, so arrays of two hold what belongs to each.
 enum Operand { KEYS, VALUES };
 
