@@ -91,8 +91,9 @@ def as_heads(tensor: object, name: str, shape: HeadsShape, dtype: torch.dtype, d
     tokens, heads, size = shape
     if isinstance(tensor, torch.Tensor) and tensor.dtype is dtype and tensor.device == device:
         given = tensor.shape
-        if given == shape or given == (tokens, heads * size):
-            view = tensor if len(given) == 3 else tensor.view(tokens, heads, size)
+        is_flat = given == (tokens, heads * size)
+        if is_flat or given == shape:
+            view = tensor.view(tokens, heads, size) if is_flat else tensor
             if is_aligned(view):
                 return view
             return view.clone(memory_format=torch.contiguous_format)

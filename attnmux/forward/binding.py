@@ -53,8 +53,7 @@ class Binding:
         k_scale: The scale of the cached keys, as the kernels take it.
         v_scale: That of the values.
         head_scales: What makes up for those two, where the heads have scales of their own.
-        shapes_pages: Whether the cache's contents depend on this layer. They do not if it writes nothing and no layer
-            that writes comes after it.
+        needs_epilogue: Whether every call has work to do after its kernels, whatever its arguments.
         layout: Where the cache stores the layer's keys and values, or None without a cache.
         v_pool: The values that kernels read. In a latent cache they are the start of each entry.
         append: Stores keys and values that need no rotation, no bias and no scale for each head.
@@ -68,7 +67,7 @@ class Binding:
     k_scale: float
     v_scale: float
     head_scales: HeadScales
-    shapes_pages: bool = True
+    needs_epilogue: bool = False
     layout: LayerLayout | None = None
     v_pool: torch.Tensor | None = None
     append: Append | None = None
@@ -102,8 +101,8 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
         v_scale=common_scale(layer.v_scale),
         head_scales=head_scales(layer.k_scale, layer.v_scale, params.group_size, step.device),
     )
-    if manager is not None and layout is not None:
-        _bind_pools(binding, layer, manager, layout)
+    if layout is not None:
+        _bind_pools(binding, layer, layout)
 
     rope = layer.rope
     if rope and arguments.rotary_cos_sin is None:
@@ -117,6 +116,7 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
         binding.rank_merge = plans.get_or_create(
             (RankMerge, params.input_type), lambda: RankMerge(mapping, params.input_type, step.device, params.graph)
         )
+    binding.needs_epilogue = binding.rank_merge is not None or binding.head_scales.out_factors is not None
     return binding
 
 
@@ -139,13 +139,10 @@ def _layout(layer: LayerSpec, manager: KVCacheManager) -> LayerLayout:
     return source_layout
 
 
-def _bind_pools(binding: Binding, layer: LayerSpec, manager: KVCacheManager, layout: LayerLayout) -> None:
+def _bind_pools(binding: Binding, layer: LayerSpec, layout: LayerLayout) -> None:
     binding.layout = layout
     binding.v_pool = layout.k[..., : layer.v_head_dim] if layout.v is None else layout.v
-    if layer.kv_source_layer is not None:
-        later_layers = range(layer.layer_idx + 1, manager.num_layers)
-        binding.shapes_pages = any(manager.core.layout(later) is not None for later in later_layers)
-    elif layout.v is not None:
+    if layout.v is not None and layer.kv_source_layer is None:
         binding.append = appender(layout.k, layout.v, binding.k_scale, binding.v_scale)
 
 

@@ -66,7 +66,7 @@ class LayerSpec:
             layer_idx: The layer of the cache that it writes and reads.
             num_heads: The query heads on this rank.
             head_dim: The size of a query or key head. With `mla_params`, it tells the context layer from the
-                generation layer.
+                generation layer; where both have the same, `num_kv_heads` or `v_head_dim` does.
             num_kv_heads: The key and value heads, a divisor of `num_heads`. By default there are as many as query
                 heads, or one in MLA's generation layer.
             v_head_dim: The size of a value or output head. By default it is `head_dim`, or what `mla_params` says.
@@ -102,7 +102,11 @@ class LayerSpec:
         self.layer_idx = as_int(layer_idx, "layer_idx")
         self.num_heads = as_int(num_heads, "num_heads", 1, _MAX_HEADS)
         self.head_dim = as_int(head_dim, "head_dim", 1, _MAX_HEAD_DIM)
-        self.latent = _latent_phase(self)
+        if num_kv_heads is not None:
+            num_kv_heads = as_int(num_kv_heads, "num_kv_heads", 1)
+        if v_head_dim is not None:
+            v_head_dim = as_int(v_head_dim, "v_head_dim", 1, _MAX_HEAD_DIM)
+        self.latent = _latent_phase(self, num_kv_heads, v_head_dim)
         self.num_kv_heads = _num_kv_heads(self, num_kv_heads)
         self.v_head_dim = _v_head_dim(self, v_head_dim)
         self.kv_source_layer = _kv_source_layer(self, kv_source_layer)
@@ -150,7 +154,9 @@ def _positive(value: object, name: str) -> float:
     return float(value)
 
 
-def _latent_phase(layer: LayerSpec) -> Literal["context", "generation"] | None:
+def _latent_phase(
+    layer: LayerSpec, num_kv_heads: int | None, v_head_dim: int | None
+) -> Literal["context", "generation"] | None:
     mla = layer.mla_params
     if mla is None:
         return None
@@ -158,32 +164,36 @@ def _latent_phase(layer: LayerSpec) -> Literal["context", "generation"] | None:
         raise InvalidInputError(f"rope.dim is {layer.rope.dim}, expected qk_rope_head_dim={mla.qk_rope_head_dim}")
     context_dim = mla.qk_nope_head_dim + mla.qk_rope_head_dim
     generation_dim = mla.kv_lora_rank + mla.qk_rope_head_dim
-    if layer.head_dim not in (context_dim, generation_dim) or context_dim == generation_dim:
+    may_be_context = layer.head_dim == context_dim
+    may_be_generation = layer.head_dim == generation_dim
+    if may_be_context and may_be_generation:
+        may_be_context = num_kv_heads in (None, layer.num_heads) and v_head_dim in (None, mla.v_head_dim)
+        may_be_generation = num_kv_heads in (None, 1) and v_head_dim in (None, mla.kv_lora_rank)
+    if may_be_context == may_be_generation:
         raise InvalidInputError(
             f"head_dim is {layer.head_dim}; it must tell MLA's context layer ({context_dim}) from its generation "
-            f"layer ({generation_dim})"
+            f"layer ({generation_dim}). Where those two are equal, num_kv_heads or v_head_dim must"
         )
-    return "context" if layer.head_dim == context_dim else "generation"
+    return "context" if may_be_context else "generation"
 
 
 def _num_kv_heads(layer: LayerSpec, given: int | None) -> int:
     default = 1 if layer.latent == "generation" else layer.num_heads
     if given is None:
         return default
-    count = as_int(given, "num_kv_heads", 1)
-    if layer.latent and count != default:
+    if layer.latent and given != default:
         raise InvalidInputError(f"num_kv_heads is {given}, expected {default} in MLA's {layer.latent} phase")
-    if layer.num_heads % count:
+    if layer.num_heads % given:
         raise InvalidInputError(f"num_kv_heads is {given}, expected a divisor of {layer.num_heads}")
-    return count
+    return given
 
 
 def _v_head_dim(layer: LayerSpec, given: int | None) -> int:
     mla = layer.mla_params
     if mla is None:
-        return layer.head_dim if given is None else as_int(given, "v_head_dim", 1, _MAX_HEAD_DIM)
+        return given or layer.head_dim
     size = mla.v_head_dim if layer.latent == "context" else mla.kv_lora_rank
-    if given is not None and as_int(given, "v_head_dim") != size:
+    if given not in (None, size):
         raise InvalidInputError(f"v_head_dim is {given}, expected {size} in MLA's {layer.latent} phase")
     return size
 

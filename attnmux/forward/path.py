@@ -59,9 +59,8 @@ class ForwardPath:
         plan = binding.plan
 
         # Nothing is written until everything has been checked.
-        if plan.reused_prefixes and binding.shapes_pages:
-            for prefix in plan.reused_prefixes:
-                prefix.check(layer.layer_idx, binding.rule)
+        for prefix in plan.reused_prefixes:
+            prefix.check(layer.layer_idx, binding.rule)
         if layer.kv_source_layer is not None and metadata.core.transaction is not None:
             check_source_has_written(layer, binding, step)
         mask = bias = epilogue = None
@@ -73,8 +72,7 @@ class ForwardPath:
             arguments.attention_sinks is not None
             or arguments.out_scale is not None
             or arguments.output is not None
-            or binding.rank_merge is not None
-            or binding.head_scales.out_factors is not None
+            or binding.needs_epilogue
         ):
             epilogue = Epilogue(arguments, binding, (plan.num_tokens, layer.num_heads, layer.v_head_dim), device)
 
@@ -83,8 +81,7 @@ class ForwardPath:
         else:
             projections = store_latents(layer, layer.mla_params, arguments, binding, step)
         out, lse = self._run_kernels(arguments, binding, projections, mask, bias, epilogue)
-        if binding.shapes_pages:
-            step.note_write(layer.layer_idx, binding.rule, plan.first_row, plan.last_row)
+        step.note_write(layer.layer_idx, binding.rule, plan.first_row, plan.last_row)
 
         if epilogue is None:
             output = out.view(plan.num_tokens, layer.num_heads * layer.v_head_dim)

@@ -155,7 +155,7 @@ def _store_context(
     if rotated_latent is not None:
         latent = rotated_latent
     k_pe = latent[..., mla.kv_lora_rank :].expand(-1, layer.num_heads, -1)
-    k = torch.cat([k[..., : -mla.qk_rope_head_dim], k_pe], 2)
+    k = torch.cat([k[..., : mla.qk_nope_head_dim], k_pe], 2)
     return Projections(q, sink_q, k, v)
 
 
@@ -167,6 +167,10 @@ def _store_generation(
     dtype = latent.dtype
     device = latent.device
     q = as_heads(arguments.q, "q", (num_tokens, layer.num_heads, layer.head_dim), dtype, device)
+    if not mla.qk_rope_head_dim:
+        _refuse_given(layer, q_pe=arguments.q_pe)
+        _write_latent(layer, q, latent, None, arguments, binding, step)
+        return Projections(q, q, latent, latent)
     if arguments.q_pe is None:
         q_pe = q[..., mla.kv_lora_rank :]
     else:

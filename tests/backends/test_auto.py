@@ -37,7 +37,9 @@ def a100(monkeypatch):
 def test_each_layer_gets_the_first_backend_that_can_run_it(a100):
     assert AutoAttention.delegate(PLAIN) is FlashInferAttention
     assert AutoAttention.delegate(HEADS_OF_96) is TritonAttention
-    assert AutoAttention.delegate(replace(PLAIN, head_dim=512, v_head_dim=512)) is VanillaAttention
+    assert AutoAttention.delegate(replace(PLAIN, head_dim=512, v_head_dim=512)) is TritonAttention
+    assert AutoAttention.delegate(replace(PLAIN, v_head_dim=64)) is TritonAttention
+    assert AutoAttention.delegate(replace(PLAIN, graph=True, any_batch=True)) is TritonAttention
     on_cpu = replace(PLAIN, device_type="cpu", dtype=torch.float32, kv_dtype=torch.float32)
     assert AutoAttention.delegate(on_cpu) is VanillaAttention
 
@@ -53,7 +55,7 @@ def test_hopper_comes_first_where_it_can_run():
 
 
 def test_a_refusal_has_each_backends_reasons_in_order(a100):
-    reasons = AutoAttention.unsupported(replace(PLAIN, head_dim=512, v_head_dim=512, graph=True))
+    reasons = AutoAttention.unsupported(replace(PLAIN, kv_dtype=torch.float8_e4m3fn, graph=True, any_batch=True))
     assert [reason.split(":")[0] for reason in reasons] == ["FLASHINFER", "TRITON", "VANILLA"]
 
 

@@ -80,7 +80,7 @@ def test_a_broken_plugin_does_not_stop_the_others(broken, caplog):
     assert attnmux.get_attention_backend("VANILLA") is attnmux.VanillaAttention
     assert "ignoring the backend VANILLA" in caplog.text
     with pytest.raises(UnsupportedError, match="Backends that can: TRITON"):  # which asks every plug-in
-        attnmux.VanillaAttention(0, 4, 64, batch_invariant=True)
+        attnmux.FlashInferAttention(0, 4, 64, batch_invariant=True)
 
 
 def test_the_listing_says_why_a_plugin_failed(broken, capsys):

@@ -25,5 +25,6 @@ class VanillaAttention(AttentionBackend):
             "INT8 cache",
             "MLA",
             "separate value size",
+            "batch invariance",
         ]
     )

@@ -77,7 +77,7 @@ class VanillaKernel(Kernel):
         for index in np.lexsort((-segments.k_len, segments.q_len)).tolist():
             if not k_lens[index]:
                 continue
-            if lists:
+            if lists and not self.params.batch_invariant:  # A stack's shape decides the order of its sums.
                 members = lists[-1]
                 leader = members[0]
                 little_padding = k_lens[leader] <= 1.5 * k_lens[index] + 64
@@ -165,7 +165,9 @@ class VanillaKernel(Kernel):
         v = v[:, :, tile.first_key : tile.end_key]
         visible = self._visible(inputs.mask, stack, tile)
 
-        if lse is None and not params.soft_cap and not params.bias and inputs.mask is None:
+        # With `batch_invariant`, other rows must not choose the arithmetic by needing an LSE for their merges.
+        is_plain = not (params.soft_cap or params.bias or params.batch_invariant)
+        if is_plain and lse is None and inputs.mask is None:
             if visible.shape[2] > 1:
                 visible = visible.repeat(1, 1, params.group_size, 1)
             result = scaled_dot_product_attention(q, k, v, visible, scale=params.scale)
