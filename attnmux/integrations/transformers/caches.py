@@ -17,9 +17,6 @@ from attnmux.kvcache.ids import RequestId
 
 _CACHE_DTYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
 
-# The key of a note that identifies a request's admitted prompt, for as long as nothing was taken back.
-PROMPT_DIGEST = "prompt_digest"
-
 
 class Names(NamedTuple):
     """A step's token ids, on their way to the prefix index."""
@@ -112,13 +109,11 @@ class ModelCache(KVCacheManager):
     def rewind(self, request_id: RequestId, num_tokens: int) -> None:
         """As on `KVCacheManager`."""
         self._settle_names()
-        self.core.notes(request_id).pop(PROMPT_DIGEST, None)
         super().rewind(request_id, num_tokens)
 
     def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
         """As on `KVCacheManager`."""
         self._settle_names()
-        self.core.notes(request_id).pop(PROMPT_DIGEST, None)
         super().keep_path(request_id, num_draft, accepted)
 
     def free(self, request_id: RequestId) -> None:

@@ -28,7 +28,6 @@ from attnmux.integrations.transformers.probe import takes_audio
 from attnmux.integrations.transformers.requests import RequestMethods
 from attnmux.integrations.transformers.runner import Runner, RunnerOptions
 from attnmux.integrations.transformers.trees import read_trees
-from attnmux.integrations.transformers.twins import note_digest
 from attnmux.kvcache.ids import RequestId
 from attnmux.limits import MAX_STEP_TOKENS
 
@@ -284,7 +283,6 @@ class PagedModel(RequestMethods):
             raise InvalidInputError("on STAR, cached prefixes are contexts: start requests with ingest(), not admit()")
         if media is None:
             num_cached = runner.cache.admit(request_id, token_ids, namespace=namespace)
-            note_digest(runner.cache, request_id, token_ids, namespace)
         else:
             runner.check_model()
             num_cached = runner.media.admit(request_id, token_ids, media, namespace)

@@ -16,10 +16,10 @@ from attnmux.integrations.transformers.batches import TokenBatch, Wanted
 from attnmux.integrations.transformers.caches import build_cache, build_cross_cache, cache_dtype
 from attnmux.integrations.transformers.graphs import MAX_ROWS, Graphs
 from attnmux.integrations.transformers.layers import Stack
-from attnmux.integrations.transformers.media import Feed, Media
+from attnmux.integrations.transformers.media import Feed, LookAhead, Media
 from attnmux.integrations.transformers.passes import Pass, RowLength, StepOutput
 from attnmux.integrations.transformers.trees import Ancestry, Trees
-from attnmux.integrations.transformers.twins import PROMPT_LEN, Twins
+from attnmux.integrations.transformers.twins import Twins
 from attnmux.kvcache.ids import RequestId
 
 # The kinds of row, in the order in which MLA and Star need them.
@@ -27,7 +27,8 @@ _FRESH_PROMPT = 0  # It has several tokens, and nothing cached.
 _LATER_CHUNK = 1  # It has several tokens, which follow cached ones.
 _ONE_TOKEN = 2
 
-# The key of a note with the checksum of a context that ranks share.
+# The keys of a request's notes in the cache.
+_PROMPT_LEN = "prompt_len"
 _CONTEXT_CHECKSUM = "checksum"
 
 
@@ -151,7 +152,7 @@ class Runner:
         running = batch if ahead is None else ahead.batch._replace(sampled=batch.sampled)
         names = self.cache.check_names(running)
         if ahead is not None:
-            output = self._eager_step(running, _Kept.of(batch, wanted).moved(ahead.places), trees)
+            output = self._eager_step(running, _Kept.of(batch, wanted).moved(ahead.places), trees, ahead)
         elif trees:
             output = self._step_with_trees(batch, wanted, trees)
         elif twins := Twins.find(self.cache, batch):
@@ -160,8 +161,6 @@ class Runner:
             output = self._step_chains(batch, wanted)
         if names is not None:
             self.cache.name(names)
-        if ahead is not None:
-            ahead.take_back()
         return output
 
     def ingest(self, batch: TokenBatch, context_lens: dict[RequestId, int]) -> None:
@@ -192,7 +191,7 @@ class Runner:
 
     def note_prompt(self, request_id: RequestId, length: int) -> None:
         """Remembers the length of a request's whole prompt, by which its later steps may be rotated."""
-        self.cache.core.notes(request_id)[PROMPT_LEN] = length
+        self.cache.core.notes(request_id)[_PROMPT_LEN] = length
 
     def note_context(self, request_id: RequestId, context: Ints) -> None:
         """The same for an ingested context. If ranks share it, each later step checks that they had the same one."""
@@ -242,7 +241,9 @@ class Runner:
                     self.cache.keep_path(request_id, length, np.arange(length))
         return output
 
-    def _eager_step(self, batch: TokenBatch, kept: _Kept, trees: dict[RequestId, Ancestry]) -> StepOutput:
+    def _eager_step(
+        self, batch: TokenBatch, kept: _Kept, trees: dict[RequestId, Ancestry], ahead: LookAhead | None = None
+    ) -> StepOutput:
         self.cache.drop_stale_prefixes()
         cached = self._cached_lengths(batch)
         # One mask covers all the rows of a step with trees, so none is set apart as a fresh prompt.
@@ -256,6 +257,8 @@ class Runner:
             self._metadata.core.token_checksum = self._checksum(rows.batch)
 
         with self._metadata.step(rows.batch.ids, rows.batch.lens, **self._describe(rows, feed)):
+            if ahead is not None:
+                ahead.hold_back()
             running = self._start_pass(rows)
             if self._attachment.rope_follows_length:
                 running.row_lengths = self._row_lengths(rows)
@@ -270,6 +273,8 @@ class Runner:
             output = self._decode(running, rows.batch, kept.moved(rows.places))
         if feed is not None:
             feed.finish()
+        if ahead is not None:
+            ahead.finish()
         return output
 
     def _describe(self, rows: _Rows, feed: Feed | None) -> dict[str, Any]:
@@ -297,7 +302,7 @@ class Runner:
 
     def _row_lengths(self, rows: _Rows) -> list[RowLength]:
         """A row is rotated by its request's length after the step, or by that of its prompt if that is longer."""
-        prompt_lens = [self.cache.core.notes(request_id).get(PROMPT_LEN, 0) for request_id in rows.batch.ids]
+        prompt_lens = [self.cache.core.notes(request_id).get(_PROMPT_LEN, 0) for request_id in rows.batch.ids]
         whole_lengths = np.maximum(rows.cached + rows.batch.lens, prompt_lens)
         return list(map(RowLength, rows.batch.lens.tolist(), whole_lengths.tolist()))
 

@@ -1,27 +1,15 @@
 """Computing a prompt once when several admitted requests bring it in the same step."""
 
-import hashlib
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import torch
 
-from attnmux.arrays import Ints, IntsLike, as_ints, indptr, ranges
+from attnmux.arrays import Ints, indptr, ranges
 from attnmux.device import upload
 from attnmux.integrations.transformers.batches import TokenBatch, Wanted
-from attnmux.integrations.transformers.caches import PROMPT_DIGEST, ModelCache
+from attnmux.integrations.transformers.caches import ModelCache
 from attnmux.integrations.transformers.passes import StepOutput
-from attnmux.kvcache.ids import RequestId
-
-# The key of a note with the length of a request's whole prompt.
-PROMPT_LEN = "prompt_len"
-
-
-def note_digest(cache: ModelCache, request_id: RequestId, prompt: IntsLike, namespace: Any) -> None:
-    """Marks an admitted request. With prefix reuse, steps must keep to the prompt, so equal marks mean equal keys."""
-    if cache.config.enable_block_reuse:
-        digest = hashlib.sha256(repr(namespace).encode() + b"\0" + as_ints(prompt, "token_ids").tobytes())
-        cache.core.notes(request_id)[PROMPT_DIGEST] = int.from_bytes(digest.digest())
 
 
 class Twins:
@@ -45,15 +33,12 @@ class Twins:
             return None
         starts = indptr(batch.lens)
         leaders = np.arange(len(batch.ids))
-        first_rows: dict[tuple[int, int, bytes], int] = {}
+        first_rows: dict[Hashable, int] = {}
         for row in long_rows.tolist():
-            notes = cache.core.notes(batch.ids[row])
-            if PROMPT_DIGEST not in notes:
-                continue
-            num_cached = cache.num_tokens(batch.ids[row])
-            if num_cached == 0 and batch.lens[row] == notes.get(PROMPT_LEN):
+            identity = cache.core.prompt_identity(batch.ids[row])
+            if identity is not None:
                 tokens = batch.tokens[starts[row] : starts[row + 1]].tobytes()
-                leaders[row] = first_rows.setdefault((notes[PROMPT_DIGEST], num_cached, tokens), row)
+                leaders[row] = first_rows.setdefault((identity, tokens), row)
         if (leaders == np.arange(len(leaders))).all():
             return None
         cache.can_step(batch.ids, batch.lens)  # This refuses a swapped-out twin, which the step itself would not see.
@@ -61,7 +46,7 @@ class Twins:
 
     def follow(self, cache: ModelCache) -> None:
         """After the distinct rows have run, lets the others share their pages."""
-        cache.reorder(self._batch.ids, self._leaders)
+        cache.core.join_twins(self._batch.ids, self._leaders)
 
     def spread(self, output: StepOutput, wanted: Wanted, device: torch.device) -> StepOutput:
         """Gives every row the results of the one that ran for it."""

@@ -148,11 +148,11 @@ def test_requests_admitted_with_one_prompt_compute_it_once(all_logits):
         sizes = watch_passes(model)
         for request in range(8):
             paged.admit(request, PROMPT)
-        for chunk in [slice(0, 14)]:
+        for chunk in (slice(0, 5), slice(5, 14)):
             logits = paged.step(dict.fromkeys(range(8), PROMPT[chunk]), all_logits=all_logits)
             assert_logits(logits, expected[0][chunk][0 if all_logits else -1 :].repeat(8, 1))
         assert_logits(paged.step({token: [token] for token in range(8)}), torch.stack([each[-1] for each in expected]))
-        assert sizes == [14, 8]
+        assert sizes == [5, 9, 8]
         assert paged.cache.stats().used_pages == 11
         paged.cache.check_integrity()
 
@@ -167,6 +167,8 @@ def test_only_rows_with_the_same_history_are_twins():
         paged.admit(2, prompts[2])
         paged.admit(3, PROMPT)
         paged.step({request: PROMPT[:4] if request == 3 else prompts[request][:4] for request in range(4)})
+        paged.free(3)
+        paged.fork(0, 3)  # A fork is not bound to its parent's prompt.
         paged.rewind(3, 1)
         paged.step({3: [1]})
         sizes = watch_passes(model)
