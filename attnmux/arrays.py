@@ -1,7 +1,7 @@
 """Host-side values: reading them from the caller, and the few array idioms that the step path uses."""
 
 import operator
-from array import array
+import struct
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -38,8 +38,9 @@ def as_array(values: Any, name: str) -> Ints:
     """A private int64 copy of a list, an array or a CPU tensor of any shape."""
     if isinstance(values, list):
         try:
-            return np.frombuffer(array("q", values), np.int64)  # This is several times faster than np.array.
-        except (TypeError, OverflowError, RuntimeError):
+            packed = struct.pack(f"{len(values)}q", *values)  # This is several times faster than np.array.
+            return np.frombuffer(bytearray(packed), np.int64)
+        except (struct.error, TypeError, RuntimeError):
             pass
     if isinstance(values, torch.Tensor) and not values.is_cpu:
         raise InvalidInputError(f"{name} must be on the host, got a tensor on {values.device}: reading it would stall")

@@ -98,7 +98,7 @@ class StepGraphs:
     ) -> Any:
         """Runs one step. It takes pages and commits like `AttentionMetadata.step`, unless `kv_cache_params` is given.
 
-        It never waits for the GPU, whether the inputs are on the host or on the device.
+        Once its size is captured it never waits for the GPU, whether the inputs are on the host or on the device.
 
         Args:
             request_ids: Each row's request. It may be None if `kv_cache_params` has block tables.

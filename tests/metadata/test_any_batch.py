@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import attnmux
-from attnmux import CacheType, InvalidInputError, KVCacheParams, UnsupportedError
-from attnmux.metadata.graphs import StepGraphs
+from attnmux import CacheType, InvalidInputError, KVCacheParams, StepGraphs, UnsupportedError
 from tests.helpers import HOPPER, Bench, assert_close, make_cache, make_metadata
 
 BACKENDS = ["VANILLA", HOPPER, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("TRITON", "AUTO"))]

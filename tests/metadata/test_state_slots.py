@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import attnmux
-from attnmux import InvalidInputError, KVCacheParams, UnsupportedError
-from attnmux.metadata.graphs import StepGraphs
+from attnmux import InvalidInputError, KVCacheParams, StepGraphs, UnsupportedError
 from tests.helpers import make_cache, make_metadata
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
