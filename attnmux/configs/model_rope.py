@@ -12,7 +12,7 @@ import numpy as np
 from attnmux.configs.families import WITHOUT_ROPE, family_of, is_well_known, read_with_defaults
 from attnmux.configs.frequencies import axis_of_pair, frequencies
 from attnmux.configs.layer_fields import ListedLayer, fields_of_layer, layer_types_of, list_layers
-from attnmux.configs.observed import POSITIONS, Observation, ObservedLayer, observe, transformers_has
+from attnmux.configs.observed import POSITIONS, Failure, Observation, ObservedLayer, observe, transformers_has
 from attnmux.configs.reader import Fields, load_config
 from attnmux.configs.rope_fields import check_top_level, rope_keywords, rope_section, sections_by_layer_type
 from attnmux.errors import InvalidInputError, UnsupportedError
@@ -39,7 +39,8 @@ def model_rope(
 
     is_unfamiliar = bool(family) and not is_well_known(fields)
     can_ask = is_unfamiliar and transformers_has(fields["model_type"])
-    observation = observe(config, three_axes=False) if can_ask else None
+    outcome = observe(config, three_axes=False) if can_ask else None
+    observation = outcome if isinstance(outcome, Observation) else None
     if layer_idx is not None:
         layer_type = _type_of_layer(fields, observation, layer_idx) or layer_type
     layers = [] if observation is None else _chosen_layers(fields, observation, layer_type, layer_idx)
@@ -57,9 +58,9 @@ def model_rope(
         _check_all_rotate(layers)
         _check_angles(rope, layers, config)
         return rope
-    if can_ask:
+    if isinstance(outcome, Failure):
         raise UnsupportedError(
-            f"this {fields['model_type']} model could not be run without weights to check its RoPE; "
+            f"this {fields['model_type']} model could not be run without weights to check its RoPE ({outcome.cause}); "
             "to have its fields read as they stand, leave out model_type"
         )
     check_top_level(fields, accounted_for=())
@@ -136,7 +137,7 @@ def _check_angles(rope: "RopeParams", layers: list[ObservedLayer], config: Mappi
         # Text alone does not show which axis each frequency follows.
         positions = POSITIONS[axis_of_pair(rope)].T
         observation = observe(config, three_axes=True)
-        if observation is None:
+        if isinstance(observation, Failure):
             raise UnsupportedError("the configuration has an mrope_section, but its model takes no three positions")
         indices = {layer.index for layer in layers}
         layers = [layer for layer in observation.layers if layer.index in indices]

@@ -72,6 +72,13 @@ class Observation:
     declared_fields: frozenset[str]
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Why the model could not be observed, in a few words for an error message."""
+
+    cause: str
+
+
 def transformers_has(model_type: str) -> bool:
     """Whether Transformers is installed and has a model of this type."""
     try:
@@ -81,7 +88,7 @@ def transformers_has(model_type: str) -> bool:
     return model_type in CONFIG_MAPPING
 
 
-def observe(config: Mapping[str, Any], three_axes: bool) -> Observation | None:
+def observe(config: Mapping[str, Any], three_axes: bool) -> Observation | Failure:
     """Runs the language model that a configuration describes. It takes about a second, and is remembered.
 
     Args:
@@ -89,30 +96,31 @@ def observe(config: Mapping[str, Any], three_axes: bool) -> Observation | None:
         three_axes: Whether to give the model all of `POSITIONS`, as multimodal RoPE takes them.
 
     Returns:
-        What it did, or None if Transformers cannot run it in this way.
+        What it did, or why Transformers cannot run it in this way.
     """
     # The language model alone is built sooner, but Transformers can build some only as a part of the whole.
     for name in TEXT_SECTIONS:
         section = as_mapping(config.get(name) or {}, name)
-        observation = observe(section, three_axes) if "model_type" in section else None
-        if observation is not None:
-            return observation
+        if "model_type" in section:
+            outcome = observe(section, three_axes)
+            if isinstance(outcome, Observation):
+                return outcome
     try:
         text = json.dumps(config, default=str)
-    except (TypeError, ValueError):
-        return None
+    except (TypeError, ValueError) as error:
+        return Failure(str(error))
     return _observe(text, three_axes)
 
 
 @lru_cache(maxsize=16)
-def _observe(text: str, three_axes: bool) -> Observation | None:
+def _observe(text: str, three_axes: bool) -> Observation | Failure:
     try:
         # Building a model draws random numbers, which must not disturb the caller's.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _run(_weightless_model(json.loads(text)), three_axes)
-    except Exception:  # A model can fail on such weights in any way.
-        return None
+    except Exception as error:  # A model can fail on such weights in any way.
+        return Failure(f"{type(error).__name__}: {' '.join(str(error).split()):.200}")
 
 
 def _weightless_model(fields: dict[str, Any]) -> Any:
@@ -157,7 +165,7 @@ def _fill_in(model: Any) -> None:
             setattr(module, name, nn.Parameter(one.expand(parameter.shape), requires_grad=False))
 
 
-def _run(model: Any, three_axes: bool) -> Observation | None:
+def _run(model: Any, three_axes: bool) -> Observation | Failure:
     keys_by_layer: dict[int, Tensor] = {}
     for module in model.modules():
         vars(module)["attnmux_keys"] = keys_by_layer
@@ -171,10 +179,10 @@ def _run(model: Any, three_axes: bool) -> Observation | None:
     for index, keys in keys_by_layer.items():
         ratios = (keys / keys[0]).double().numpy()
         if not np.isfinite(ratios).all():
-            return None
+            return Failure(f"the keys of layer {index} vanish on such weights")
         layers.append(ObservedLayer(index, layer_types[index] if layer_types else None, ratios))
     if not layers:
-        return None
+        return Failure("no layer calls Transformers' attention interface")
     return Observation(tuple(layers), frozenset(dir(type(model.config))))
 
 

@@ -147,7 +147,7 @@ def test_a_null_section_is_not_taken_for_the_other_layers():
 
 
 def test_a_model_that_transformers_has_and_cannot_run_is_refused():
-    with pytest.raises(UnsupportedError, match="could not be run"):
+    with pytest.raises(UnsupportedError, match=r"could not be run.*unheard_of"):
         RopeParams.from_config(fields("olmoe", hidden_act="unheard_of"))
 
 
