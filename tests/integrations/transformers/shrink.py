@@ -34,7 +34,7 @@ def _sizes(head_dim):
             HEADS * head_dim,
             "hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim lru_width "
             "input_embedding_size output_embedding_size input_size attention_hidden_size backbone_hidden_size "
-            "hidden_size_global",
+            "hidden_size_global adapter_in_dim adapter_input_size adapter_out_dim",
         ),
         (
             head_dim,
@@ -79,6 +79,12 @@ def _special_cases(head_dim):
     experts = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
     wide_heads = {"global_head_dim": 2 * head_dim}
     indexer = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 8, "indexer_compress_ratio": 2}
+    sliding_latent = {
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        "swa_q_lora_rank": 32,
+        "swa_kv_lora_rank": 32,
+    }
     zamba = {"attention_hidden_size": 2 * HEADS * head_dim}
     return {
         "bamba": {**mamba_head, "attn_layer_indices": [1, 3]},
@@ -87,6 +93,7 @@ def _special_cases(head_dim):
         "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
         "deepseek_v2": experts,
         "dots1": experts,
+        "dots3_note_text": {**sliding_latent, "swa_head_dim": 24, "swa_qk_nope_head_dim": 16, "swa_v_head_dim": 16},
         "falcon_h1": {**mamba_head, "mamba_d_ssm": 8 * head_dim},
         "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": MIXED * 2, "intermediate_size": 32},
         "gemma4_text": wide_heads,
