@@ -44,7 +44,7 @@ class Resources:
         uploads: What has yet to be sent to the device.
         step_arrays: The room for each step's positions, last tokens and slots. Under a graph they never move.
         given_axes: The room for mRoPE's positions.
-        key_entries: The room for each new key's entry in a block table that only the device has.
+        table_entries: The room for each new key's entry in a block table that only the device has.
         table_arrays: For each layer group, the room for what its block table sends.
         log: The cache writes of the current step.
     """
@@ -58,7 +58,7 @@ class Resources:
         self.uploads = Uploads(device)
         self.step_arrays = StagedArrays(torch.int64)
         self.given_axes = StagedArrays(torch.int64)
-        self.key_entries = StagedArrays(torch.int64)
+        self.table_entries = StagedArrays(torch.int64)
         num_groups = 0 if manager is None else len(manager.core.pool_sizes)
         self.table_arrays = [StagedArrays(torch.int32) for _ in range(num_groups)]
         self.log = WriteLog()

@@ -16,10 +16,9 @@ from attnmux.limits import MAX_POSITION
 from attnmux.metadata.overwrites import Writes
 from attnmux.metadata.resources import Resources
 from attnmux.metadata.rows import Rows
+from attnmux.metadata.slots import add_pages, find_slots
 from attnmux.metadata.state_slots import StateSlots, padded_slots
 from attnmux.metadata.tables import GivenTables, Tables
-
-_SKIP = -1  # The slot of a key that this rank doesn't store.
 
 _MANAGED_WRITES = Writes(are_private=True)  # The manager copies a shared page before a row writes to it.
 
@@ -68,7 +67,9 @@ class Step:
         self.rows = rows
         self.tables = tables
         self.resources = resources
+        self.state = state
         self.device = resources.device
+        self.uploads = resources.uploads
         self.kind = (rows.cross, tables is not None)
         self.continues: Rows | None = None
         self.serial = resources.log.serial
@@ -78,8 +79,6 @@ class Step:
         if position_ids is not None:
             self.position_ids = _read_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
 
-        self.state = state
-        self.uploads = resources.uploads
         self._given_axes: torch.Tensor | None = None
         self._staged_entries: dict[int, torch.Tensor] = {}  # by layer group
         self._staged_round = -1
@@ -209,7 +208,11 @@ class Step:
         rows = self.rows
         ids = self.position_ids
         positions = rows.positions()
-        slots, key_entries = self._find_slots(positions)
+        manager = self.resources.manager
+        slots: list[Ints] = []
+        table_entries = None
+        if self.tables is not None and manager is not None:
+            slots, table_entries = find_slots(rows, positions, self.tables, manager)
         if isinstance(ids, np.ndarray):
             positions = padded(ids[0], rows.num_tokens, 0)
         state_slots = self._padded_state_slots()
@@ -223,54 +226,15 @@ class Step:
             last_token_indices=staged[after_slots],
             state_slots=StateSlots(staged[-2], staged[-1], self.state) if state_slots else None,
         )
-        if key_entries is not None:
-            self._look_up_pages(key_entries)
+        if table_entries is not None and manager is not None:
+            self._complete_slots_on_device(table_entries, manager.tokens_per_block)
         if ids is not None:
             self._use_position_ids(ids)
 
-    def _find_slots(self, positions: Ints) -> tuple[list[Ints], Ints | None]:
-        """Returns each layer group's slot for each new key.
-
-        If only the device has the block table, those are the keys' places within their pages, and the second result is
-        each key's entry in the table.
-        """
-        manager = self.resources.manager
-        if self.tables is None or manager is None:
-            return [], None
-        page_size = manager.tokens_per_block
-        num_keys = self.rows.num_keys
-        new_keys = self.rows.writes(positions)
-        page_indices, offsets = np.divmod(new_keys.slots, page_size)
-        slots: list[Ints] = []
-        key_entries = None
-        for group in range(len(manager.core.pool_sizes)):
-            table = self.tables.table(group)
-            entries = table.starts[new_keys.rows] + page_indices
-            if table.host is None:
-                key_entries = entries
-                found = offsets
-            else:
-                found = table.host[entries] * page_size + offsets
-            if len(found) < num_keys:
-                found = padded(found, num_keys, _SKIP)
-            slots.append(found)
-        return slots, key_entries
-
-    def _look_up_pages(self, key_entries: Ints) -> None:
-        """Has the device complete the slots. Such a table is the caller's, and serves every layer group."""
-        manager = self.resources.manager
-        if manager is None or not len(key_entries):
-            return
-        (index,) = self.resources.key_entries(self.uploads, key_entries)
-        entries = self.staged_page_entries(0)
-        slots = self.arrays.slots
-
-        def add_pages() -> None:
-            pages = entries.index_select(0, index)
-            for of_group in slots:
-                of_group[: len(index)].add_(pages, alpha=manager.tokens_per_block)
-
-        self.uploads.then(add_pages)
+    def _complete_slots_on_device(self, table_entries: Ints, page_size: int) -> None:
+        if len(table_entries):
+            (on_device,) = self.resources.table_entries(self.uploads, table_entries)
+            self.uploads.then(partial(add_pages, self.arrays.slots, self.staged_page_entries(0), on_device, page_size))
 
     def _padded_state_slots(self) -> list[Ints]:
         """A step of `prepare()` has none, since the cache has taken none. A graph's padding needs no such help."""
