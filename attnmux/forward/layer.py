@@ -27,7 +27,7 @@ class LayerSpec:
     head_dim: int
     v_head_dim: int
     quant_config: QuantConfig | None
-    kv_source_layer: int | None
+    kv_source_layer: int | None = None  # A layer that an earlier release pickled has none.
     k_scale: Scale
     v_scale: Scale
     softmax_scale: float

@@ -75,23 +75,20 @@ def _one_segment_per_row(rows: Rows, first_row: int, last_row: int, params: Plan
         last_row = min(last_row, rows.num_real)
     if last_row <= first_row:
         return []
-    row, q_start, q_len, cached = rows.spans
-    totals = rows.totals
+    runs = rows.spans
+    segments = Segments(runs.row, runs.start, runs.length, np.zeros(rows.count, np.int64), rows.totals, rows.cached)
     if last_row - first_row < rows.count:
-        row, q_start, q_len, cached, totals = (each[first_row:last_row] for each in (*rows.spans, totals))
-        if first_row:
-            q_start = q_start - q_start[0]
-
-    window = params.window
-    if window:
-        k_start = np.maximum(cached - (window - 1), 0)
-        segments = Segments(row, q_start, q_len, k_start, totals - k_start, cached - k_start)
-    else:
-        segments = Segments(row, q_start, q_len, np.zeros(len(row), np.int64), totals, cached)
-    if not rows.single and np.count_nonzero(q_len) < len(q_len):
-        segments = segments.take(q_len > 0)
+        segments = segments.take(slice(first_row, last_row))
+    if first_row:
+        segments = segments._replace(q_start=segments.q_start - rows.q_starts[first_row])
+    if not rows.single and np.count_nonzero(segments.q_len) < segments.size:
+        segments = segments.take(segments.q_len > 0)
         if not segments.size:
             return []
+    window = params.window
+    if window:
+        hidden = np.maximum(segments.offset - (window - 1), 0)
+        segments = segments.keys(hidden, segments.k_len - hidden)
 
     causal = True
     if not params.batch_invariant:  # As in `_as_group`, masks that hide nothing are dropped.

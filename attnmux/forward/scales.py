@@ -12,6 +12,9 @@ from functools import cache
 import numpy as np
 import torch
 
+from attnmux.device import is_capturing
+from attnmux.errors import InvalidInputError
+
 Scale = float | tuple[float, ...]  # One for all the KV heads, or one for each.
 
 
@@ -52,6 +55,8 @@ def head_scales(k_scale: Scale, v_scale: Scale, group_size: int, device: torch.d
 @cache
 def _upload(k_scale: Scale, v_scale: Scale, group_size: int, device: torch.device) -> HeadScales:
     """Every stream shares the result, so the copies wait until they are done. A captured graph may point at them."""
+    if is_capturing(device):
+        raise InvalidInputError("cannot upload scales during CUDA graph capture: run each layer once before capturing")
     ratios = {}
     if isinstance(k_scale, tuple):
         k_ratios = np.array(k_scale) / common_scale(k_scale)

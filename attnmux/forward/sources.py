@@ -19,10 +19,13 @@ def check_source_has_written(layer: LayerSpec, binding: Binding, step: Step) -> 
     plan = binding.plan
     if not plan.num_keys or plan.params.graph or is_capturing(step.device):
         return
+    row_ranges = []
+    for layer_idx, rule, first_row, last_row in step.resources.log.writes():
+        if layer_idx == layer.kv_source_layer:
+            _check_same_scales(layer, binding, rule)
+            row_ranges.append((first_row, last_row))
     written_up_to = plan.first_row
-    writes = [write for write in step.resources.log.writes() if write[0] == layer.kv_source_layer]
-    for _, rule, first_row, last_row in sorted(writes, key=lambda write: write[2]):
-        _check_same_scales(layer, binding, rule)
+    for first_row, last_row in sorted(row_ranges):
         if first_row <= written_up_to:
             written_up_to = max(written_up_to, last_row)
     if step.rows.kv_starts[written_up_to] < plan.keys.stop:

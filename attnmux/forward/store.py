@@ -9,6 +9,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.forward.arguments import Arguments, as_floats, as_heads, split_bias, split_qkv
 from attnmux.forward.binding import Binding
 from attnmux.forward.layer import LayerSpec
+from attnmux.forward.plan import Plan
 from attnmux.forward.scales import NO_HEAD_SCALES
 from attnmux.forward.sources import read_back
 from attnmux.metadata.step import Step
@@ -214,7 +215,7 @@ def _refuse_given(layer: LayerSpec, **unused: object) -> None:
 def _rotate_for_sink_tokens(
     layer: LayerSpec, q: torch.Tensor, bias: torch.Tensor | None, rotary: RotaryTable, binding: Binding
 ) -> torch.Tensor:
-    rotation = _rotation_by(layer, _of_call(rotary.table, binding.plan.tokens))
+    rotation = _rotation_by(layer, _angles_of_call(rotary, binding.plan))
     sink_q = q.new_empty(q.shape)
     write(Part(q, bias, sink_q, divisors=binding.head_scales.q_divisors), None, None, rotation, None)
     return sink_q
@@ -223,12 +224,19 @@ def _rotate_for_sink_tokens(
 def _rotation(layer: LayerSpec, arguments: Arguments, binding: Binding) -> Rotation | None:
     """The rotation of the call's tokens, by the step's angles or by the caller's own."""
     if binding.rotary is not None:
-        return _rotation_by(layer, _of_call(binding.rotary.table, binding.plan.tokens))
+        return _rotation_by(layer, _angles_of_call(binding.rotary, binding.plan))
     if layer.rope is None:
         return None
     shape = binding.plan.num_tokens, layer.rope.dim
     table = as_floats(arguments.rotary_cos_sin, "rotary_cos_sin", shape, arguments.q.device)
     return _rotation_by(layer, table.float().contiguous())
+
+
+def _angles_of_call(rotary: RotaryTable, plan: Plan) -> torch.Tensor:
+    """The call's part of the step's table. That is usually all of it, and slicing takes time."""
+    if plan.num_tokens == rotary.table.shape[0]:
+        return rotary.table
+    return rotary.table[plan.tokens]
 
 
 def _rotation_by(layer: LayerSpec, table: torch.Tensor) -> Rotation:
@@ -242,11 +250,7 @@ def _slots(binding: Binding, step: Step) -> torch.Tensor | None:
     """Where the pool stores each of the call's new keys."""
     if binding.layout is None:
         return None
-    return _of_call(step.arrays.slots[binding.layout.group], binding.plan.keys)
-
-
-def _of_call(tensor: torch.Tensor, tokens: slice) -> torch.Tensor:
-    """The call's part of a tensor that covers the whole step. That is usually all of it, and slicing takes time."""
-    if tokens.stop - tokens.start == tensor.shape[0]:
-        return tensor
-    return tensor[tokens]
+    slots = step.arrays.slots[binding.layout.group]
+    if binding.plan.num_keys == step.rows.num_keys:
+        return slots
+    return slots[binding.plan.keys]

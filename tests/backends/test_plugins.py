@@ -114,7 +114,9 @@ def test_register_backend(fresh_registry):
 @pytest.mark.parametrize("scenario", scenarios("tiny"), ids=lambda scenario: scenario.name)
 def test_the_example_package_conforms_or_refuses(flex, scenario):
     layer = scenario.first_layer
-    if layer.mask == "custom" or (layer.position and not layer.rotates):
+    shape = layer.cache_shape
+    has_bias = layer.position and not layer.rotates
+    if layer.mask == "custom" or has_bias or layer.mla or shape.key_size != shape.value_size:
         with pytest.raises(UnsupportedError, match="FLEX cannot run this layer: it has no"):
             run_scenario("FLEX", scenario, "cpu")
     else:
