@@ -1,25 +1,33 @@
 """Replaying a model's steps as CUDA graphs: which steps can be, and the graphs of each kind and size."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from attnmux import AttentionMetadata, DecodeGraphs
+from attnmux import AttentionMetadata, DecodeGraphs, StepGraphs
 from attnmux.arrays import Ints
-from attnmux.device import allocate
 from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch, Wanted
+from attnmux.integrations.transformers.graphed_pass import GraphedPass
 from attnmux.integrations.transformers.layers import Stack
-from attnmux.integrations.transformers.passes import Pass, StepOutput
-from attnmux.metadata.graphs import StepGraphs
+from attnmux.integrations.transformers.passes import StepOutput
+from attnmux.integrations.transformers.trees import TreeStep
 
 logger = logging.getLogger(__name__)
 
 MAX_ROWS = 256
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, MAX_ROWS)
+
+
+class _Kind(NamedTuple):
+    """The steps that one family of graphs takes. Without `tokens_per_row`, its graphs are sized by tokens."""
+
+    wanted: Wanted
+    tokens_per_row: int | None = None
+    has_trees: bool = False
 
 
 class Graphs:
@@ -35,6 +43,7 @@ class Graphs:
         metadata: The metadata of its eager steps.
         max_draft_tokens: Rows of up to one more token count as decode rows.
         max_tokens: The most tokens of any other step that is replayed.
+        cache_tokens: The size of the cache. Trees are replayed if their rows have no more keys together.
         eager_reason: Why the caller rules all graphs out, or None.
 
     Attributes:
@@ -52,6 +61,7 @@ class Graphs:
         *,
         max_draft_tokens: int,
         max_tokens: int,
+        cache_tokens: int,
         eager_reason: str | None,
     ) -> None:
         self._model = model
@@ -61,9 +71,10 @@ class Graphs:
         # A recurrent layer cuts a row of drafts at checkpoints, which only the host knows.
         self._max_decode_tokens = 1 if attachment.mixers else 1 + max_draft_tokens
         self._max_tokens = max_tokens
-        self._passes: dict[Wanted, _GraphedPass] = {}
-        self._decode_graphs: dict[tuple[Wanted, int], DecodeGraphs] = {}  # The number is each row's tokens.
-        self._mixed_graphs: dict[Wanted, StepGraphs] = {}
+        self._cache_tokens = cache_tokens
+        self._passes: dict[_Kind, GraphedPass] = {}  # Kinds that differ only in their rows' lengths share one.
+        self._graphs: dict[_Kind, DecodeGraphs | StepGraphs] = {}
+        self._replays_trees = True
         self.eager_reason = eager_reason or _why_no_graphs(attachment)
         if self.eager_reason is None and model.device.type not in self.devices:
             self.eager_reason = "the model is not on a CUDA device"
@@ -76,60 +87,82 @@ class Graphs:
 
     def clear(self) -> None:
         """Drops all graphs, as when they point at weights that were replaced."""
-        self._decode_graphs.clear()
-        self._mixed_graphs.clear()
+        self._graphs.clear()
 
     def capture(self) -> None:
-        """Captures every size for steps that want each row's last logits, and for drafts that want all."""
-        wanted = Wanted()
-        if self.eager_reason is None:
-            try:
-                self._for_decode(wanted, 1).capture()
-                if self._max_decode_tokens > 1:
-                    self._for_decode(Wanted(all_logits=True), self._max_decode_tokens).capture()
-            except UnsupportedError as refusal:
-                self._stop_all(refusal)
-        if self.prefill_eager_reason is None:
-            try:
-                self._for_mixed(wanted).capture()
-            except UnsupportedError as refusal:
-                self._stop_mixed(refusal)
+        """Captures every size for steps that want each row's last logits, and for chains of drafts that want all."""
+        plain = _Kind(Wanted())
+        kinds = [plain._replace(tokens_per_row=1), plain]
+        if self._max_decode_tokens > 1:
+            kinds.append(_Kind(Wanted(all_logits=True), self._max_decode_tokens))
+        for kind in kinds:
+            if self._may_replay(kind):
+                try:
+                    self._graphs_of(kind).capture()
+                except UnsupportedError as refusal:
+                    self._note_refusal(kind, refusal)
 
-    def replay(self, batch: TokenBatch, wanted: Wanted, shifts: Ints | None = None) -> StepOutput | None:
+    def replay(
+        self, batch: TokenBatch, wanted: Wanted, shifts: Ints | None = None, trees: TreeStep | None = None
+    ) -> StepOutput | None:
         """Runs a step, with `shifts` added to its tokens' positions. None means that it must run eagerly."""
+        if self.eager_reason is not None:
+            return None
+        kind = self._kind_of(batch, wanted, has_trees=trees is not None)
+        if kind is None or not self._may_replay(kind):
+            return None
+        graphed = self._pass_of(kind)
+        if trees is not None:
+            if not graphed.load_masks(trees.masks):
+                return None
+            shifts = trees.shifts if shifts is None else shifts + trees.shifts
+
+        graphs = self._graphs_of(kind)
+        inputs = self._inputs(kind, batch, shifts)
+        try:
+            if isinstance(graphs, DecodeGraphs):
+                graphs.step(batch.ids, *inputs)
+            else:
+                graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0)
+        except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
+            self._note_refusal(kind, refusal)
+            return None
+        return graphed.read(len(batch.ids), len(batch.tokens))
+
+    def _kind_of(self, batch: TokenBatch, wanted: Wanted, has_trees: bool) -> _Kind | None:
+        """Gives None for a step that is too large for any graph."""
         num_rows = len(batch.ids)
         num_tokens = len(batch.tokens)
-        if self.eager_reason is not None or num_rows > MAX_ROWS:
+        if num_rows > MAX_ROWS:
             return None
-        if num_tokens == num_rows:
-            wanted = wanted._replace(all_logits=False)  # Both kinds are the same here, so they share their graphs.
+        if num_tokens == num_rows:  # Its last logits are all of them.
+            return _Kind(wanted._replace(all_logits=False), 1, has_trees)
         longest = int(batch.lens.max())
-
-        # A refusal comes from the warm-up, so nothing was captured or cached.
         if longest <= self._max_decode_tokens and num_tokens == longest * num_rows:
-            try:
-                self._for_decode(wanted, longest).step(batch.ids, *self._inputs(batch, shifts))
-            except UnsupportedError as refusal:
-                self._stop_all(refusal)
-                return None
-        elif self._why_not_mixed is None and num_tokens <= self._most_mixed_tokens(wanted):
-            try:
-                self._for_mixed(wanted).step(batch.ids, batch.lens, *self._inputs(batch, shifts), num_contexts=0)
-            except UnsupportedError as refusal:
-                self._stop_mixed(refusal)
-                return None
-        else:
+            return _Kind(wanted, longest, has_trees)
+        if has_trees or num_tokens > self._most_mixed_tokens(wanted):
             return None
-        return self._passes[wanted].read(num_rows, num_tokens)
+        return _Kind(wanted)
 
-    def _inputs(self, batch: TokenBatch, shifts: Ints | None) -> list[Tensor]:
-        if not self._takes_shifts:
+    def _may_replay(self, kind: _Kind) -> bool:
+        if kind.tokens_per_row is None:
+            return self.prefill_eager_reason is None
+        return self.eager_reason is None and (self._replays_trees or not kind.has_trees)
+
+    def _note_refusal(self, kind: _Kind, refusal: UnsupportedError) -> None:
+        logger.info("running without CUDA graphs: %s", refusal)
+        del self._graphs[kind]
+        if kind.has_trees:
+            self._replays_trees = False
+        elif kind.tokens_per_row is None:
+            self._why_not_mixed = str(refusal)
+        else:
+            self.eager_reason = str(refusal)
+
+    def _inputs(self, kind: _Kind, batch: TokenBatch, shifts: Ints | None) -> list[Tensor]:
+        if not self._takes_shifts and not kind.has_trees:
             return batch.upload(self._model.device)
         return batch.upload(self._model.device, np.zeros_like(batch.tokens) if shifts is None else shifts)
-
-    def _example_inputs(self) -> list[Tensor]:
-        one = np.ones(1, np.int64)
-        return self._inputs(TokenBatch([0], one, one), None)
 
     def _most_mixed_tokens(self, wanted: Wanted) -> int:
         """Logits for all tokens take so much memory that only steps of drafts get a buffer for them."""
@@ -137,80 +170,29 @@ class Graphs:
             return min(self._max_tokens, MAX_ROWS * self._max_decode_tokens)
         return self._max_tokens
 
-    def _pass(self, wanted: Wanted) -> "_GraphedPass":
-        if wanted not in self._passes:
-            max_tokens = max(self._most_mixed_tokens(wanted), MAX_ROWS * self._max_decode_tokens)
-            self._passes[wanted] = _GraphedPass(self._model, self._decoder, wanted, max_tokens)
-        return self._passes[wanted]
+    def _pass_of(self, kind: _Kind) -> GraphedPass:
+        key = kind._replace(tokens_per_row=None)
+        if key not in self._passes:
+            max_tokens = max(self._most_mixed_tokens(kind.wanted), MAX_ROWS * self._max_decode_tokens)
+            graphed = GraphedPass(self._model, self._decoder, kind.wanted, MAX_ROWS, max_tokens)
+            if kind.has_trees:
+                graphed.allocate_masks(self._max_decode_tokens * self._cache_tokens)
+            self._passes[key] = graphed
+        return self._passes[key]
 
-    def _for_decode(self, wanted: Wanted, tokens_per_row: int) -> DecodeGraphs:
-        key = (wanted, tokens_per_row)
-        if key not in self._decode_graphs:
-            self._decode_graphs[key] = DecodeGraphs(
-                self._metadata,
-                self._pass(wanted),
-                self._example_inputs(),
-                batch_sizes=_BATCH_SIZES,
-                max_draft_tokens=tokens_per_row - 1,
-            )
-        return self._decode_graphs[key]
-
-    def _for_mixed(self, wanted: Wanted) -> StepGraphs:
-        if wanted not in self._mixed_graphs:
-            self._mixed_graphs[wanted] = StepGraphs(
-                self._metadata,
-                self._pass(wanted),
-                self._example_inputs(),
-                token_sizes=token_sizes(self._most_mixed_tokens(wanted)),
-                max_batch_size=MAX_ROWS,
-            )
-        return self._mixed_graphs[wanted]
-
-    def _stop_all(self, refusal: UnsupportedError) -> None:
-        self.eager_reason = str(refusal)
-        logger.info("decoding without CUDA graphs: %s", refusal)
-
-    def _stop_mixed(self, refusal: UnsupportedError) -> None:
-        self._why_not_mixed = str(refusal)
-        logger.info("running prompts without CUDA graphs: %s", refusal)
-
-
-class _GraphedPass:
-    """The pass that graphs capture. All sizes leave their results in the same buffers, so none keeps its own.
-
-    It knows nothing of `Graphs`, because in a reference cycle old graphs could be collected during a later capture.
-    """
-
-    def __init__(self, model: Any, decoder: Stack, wanted: Wanted, max_tokens: int) -> None:
-        self._model = model
-        self._decoder = decoder
-        self._wanted = wanted
-        self._max_tokens = max_tokens
-        self._buffers: list[Tensor] = []  # The logits come first, and then the hidden states.
-
-    def __call__(self, metadata: AttentionMetadata, tokens: Tensor, shifts: Tensor | None = None) -> Tensor:
-        """Fills the buffers. The graph helpers want a tensor for each token, and get an empty one."""
-        positions = metadata.positions
-        if shifts is not None:
-            # Padding keeps the shifts of earlier steps, and a negative position could leave a table.
-            positions = (positions + shifts).clamp(min=0)
-        keep = None if self._wanted.all_logits else metadata.last_token_indices[:MAX_ROWS]
-        running = Pass(self._decoder.walk(), positions, metadata, keep)
-        output = running.decode_with_states(self._model, tokens, self._wanted.hidden_layers)
-
-        if not self._buffers:  # This is the first warm-up, so the memory belongs to no graph.
-            num_logits = self._max_tokens if self._wanted.all_logits else MAX_ROWS
-            states = [_buffer_like(each, self._max_tokens) for each in output.hidden_states]
-            self._buffers = [_buffer_like(output.logits, num_logits), *states]
-        for buffer, result in zip(self._buffers, [output.logits, *output.hidden_states], strict=True):
-            buffer[: len(result)].copy_(result)
-        return tokens.new_empty(len(tokens), 0)
-
-    def read(self, num_rows: int, num_tokens: int) -> StepOutput:
-        """Copies the latest step's results out, without its padding."""
-        num_logits = num_tokens if self._wanted.all_logits else num_rows
-        logits, *states = self._buffers
-        return StepOutput(logits[:num_logits].clone(), [buffer[:num_tokens].clone() for buffer in states])
+    def _graphs_of(self, kind: _Kind) -> DecodeGraphs | StepGraphs:
+        if kind in self._graphs:
+            return self._graphs[kind]
+        one = np.ones(1, np.int64)
+        examples = self._inputs(kind, TokenBatch([0], one, one), None)
+        graphed = self._pass_of(kind)
+        if kind.tokens_per_row is None:
+            sizes = token_sizes(self._most_mixed_tokens(kind.wanted))
+            self._graphs[kind] = StepGraphs(self._metadata, graphed, examples, sizes, max_batch_size=MAX_ROWS)
+        else:
+            num_drafts = kind.tokens_per_row - 1
+            self._graphs[kind] = DecodeGraphs(self._metadata, graphed, examples, _BATCH_SIZES, num_drafts)
+        return self._graphs[kind]
 
 
 def token_sizes(largest: int) -> list[int]:
@@ -220,10 +202,6 @@ def token_sizes(largest: int) -> list[int]:
         power_of_two = 1 << (sizes[-1].bit_length() - 1)
         sizes.append(sizes[-1] + max(32, power_of_two // 8))
     return [size for size in sizes if size < largest] + [largest]
-
-
-def _buffer_like(result: Tensor, length: int) -> Tensor:
-    return allocate((length, *result.shape[1:]), result.dtype, result.device)
 
 
 def _why_no_graphs(attachment: Attachment) -> str | None:

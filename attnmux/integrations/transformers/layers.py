@@ -18,6 +18,7 @@ from attnmux.integrations.transformers.latent import LatentLayer
 from attnmux.integrations.transformers.passes import Pass, SiteLayer
 from attnmux.integrations.transformers.patches import TUNES_TEMPERATURE
 from attnmux.integrations.transformers.sites import Site
+from attnmux.integrations.transformers.trees import tree_window
 
 
 def packed(tensor: Tensor) -> Tensor:
@@ -44,13 +45,20 @@ class SelfLayer:
     """Self attention. `bias_owner` is the module that has T5's bias table, or None."""
 
     def __init__(
-        self, backend: type[AttentionBackend], index: int, site: Site, options: dict[str, Any], bias_owner: Any
+        self,
+        backend: type[AttentionBackend],
+        index: int,
+        site: Site,
+        options: dict[str, Any],
+        bias_owner: Any,
+        max_draft_tokens: int,
     ) -> None:
         if bias_owner is not None:
             options = {**options, "pos_embd_params": relative_positions(bias_owner)}
         self._layer = _build(backend, index, site, {**options, "attention_chunk_size": site.mask.chunk})
         # A tree's mask holds the chunks, since they go by a token's depth and not by its index.
         self._tree_layer = self._layer if site.mask.chunk is None else _build(backend, index, site, options)
+        self._tree_window = tree_window(site.mask, max_draft_tokens)
         self._site = site
         self._mask = PredefinedAttentionMask.CAUSAL if site.mask.causal else PredefinedAttentionMask.FULL
         self._bias_owner = bias_owner
@@ -71,15 +79,15 @@ class SelfLayer:
             options["relative_attention_bias"] = bias_table(self._bias_owner).detach()
         if site.module in current.causal_sites:
             options["use_bidirectional_spans"] = False
-        if current.trees is None:
+        if current.tree_masks is None:
             layer = self._layer
             options["attention_mask"] = self._mask
             options["attention_window_size"] = site.mask.window
         else:
             layer = self._tree_layer
             options["attention_mask"] = CustomAttentionMask.CUSTOM
-            options["attention_mask_data"] = current.trees.mask(site.mask)
-            options["attention_window_size"] = current.trees.window(site.mask)
+            options["attention_mask_data"] = current.tree_masks[site.mask]
+            options["attention_window_size"] = self._tree_window
 
         output: Tensor
         if isinstance(layer, LatentLayer):
@@ -116,7 +124,13 @@ class Stack:
     """
 
     def __init__(
-        self, backend: type[AttentionBackend], sites: list[Site], options: dict[str, Any], *, is_decoder: bool
+        self,
+        backend: type[AttentionBackend],
+        sites: list[Site],
+        options: dict[str, Any],
+        *,
+        is_decoder: bool,
+        max_draft_tokens: int = 0,
     ) -> None:
         self.self_sites: list[Site] = []
         self.cross_sites: list[Site] = []
@@ -130,7 +144,8 @@ class Stack:
                 self._layers.append(CrossLayer(backend, len(self.cross_sites), site, options))
                 self.cross_sites.append(site)
             else:
-                self._layers.append(SelfLayer(backend, len(self.self_sites), site, options, bias_owner))
+                index = len(self.self_sites)
+                self._layers.append(SelfLayer(backend, index, site, options, bias_owner, max_draft_tokens))
                 self.self_sites.append(site)
 
     def walk(self) -> Callable[[nn.Module], SiteLayer]:

@@ -181,8 +181,9 @@ class PagedModel(RequestMethods):
         self._check_encoded(batch.ids)
         ancestries = {}
         if trees is not None:
-            self._check_takes_trees()
             ancestries = read_trees(trees, dict(zip(batch.ids, batch.lens.tolist(), strict=True)))
+        if ancestries:
+            self._check_takes_trees(largest=max(map(len, ancestries.values())))
         if hidden_layers is None:
             return runner.step(batch, Wanted(bool(all_logits)), ancestries).logits
         return runner.step(batch, Wanted(bool(all_logits), read_hidden_layers(hidden_layers)), ancestries)
@@ -343,7 +344,7 @@ class PagedModel(RequestMethods):
         if config.max_window_tokens is not None and not has_windows:
             raise InvalidInputError(f"max_window_tokens needs windowed layers, and {name} has none")
 
-    def _check_takes_trees(self) -> None:
+    def _check_takes_trees(self, largest: int) -> None:
         name = type(self._model).__name__
         if self.mapping is not None and self.mapping.cp_size > 1:
             raise UnsupportedError("trees: a context that is split across ranks takes no custom mask")
@@ -351,6 +352,10 @@ class PagedModel(RequestMethods):
             raise UnsupportedError(f"trees: {name} has a recurrent state, which follows one chain of tokens")
         if any(hasattr(site.module, "has_relative_attention_bias") for site in self._attachment.sites.decoder):
             raise UnsupportedError(f"trees: the attention bias of {name} goes by a token's index, not by its depth")
+        if self._attachment.sites.has_local_layers and largest > 1 + self.cache.config.max_rewind_tokens:
+            raise InvalidInputError(
+                f"with windows or chunks, a tree of {largest} tokens needs max_draft_tokens={largest - 1} or more"
+            )
 
     def _check_new(self, ids: list[RequestId], name: str) -> None:
         for request_id in ids:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from attnmux.arrays import Ints
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.integrations.transformers.trees import Trees
+from attnmux.integrations.transformers.masks import MaskPattern
 
 # What stands at an attention site. It is called with the pass, and then with what Transformers gives an attention
 # function: the query, key and value as [batch, heads, tokens, size], the mask, and keywords.
@@ -54,7 +54,7 @@ class Pass:
         row_lengths: The rows' lengths, if the model's rotation depends on them.
         num_context_tokens: How many of the leading tokens belong to rows with nothing cached.
         fills_cross: Whether the pass only stores the encoder's keys and values.
-        trees: The masks of a step that has trees of draft tokens.
+        tree_masks: In a step with trees of draft tokens, the custom mask that stands in for each pattern.
         edit_decoder_inputs: Changes the keywords with which a multimodal model calls its text decoder.
         causal_sites: The attention modules that ignore the step's bidirectional spans.
         compressed_kv: The latents that the running MLA layer has just expanded.
@@ -68,7 +68,7 @@ class Pass:
     row_lengths: Sequence[RowLength] = ()
     num_context_tokens: int = 0
     fills_cross: bool = False
-    trees: Trees | None = None
+    tree_masks: dict[MaskPattern, Tensor] | None = None
     edit_decoder_inputs: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     causal_sites: Collection[nn.Module] = ()
     compressed_kv: Tensor | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnmux import AttentionBackend, KvCacheConfig, KVCacheManager, Mapping, StarAttention
 from attnmux.arrays import Ints, indptr, ranges
 from attnmux.device import upload
-from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch, Wanted
 from attnmux.integrations.transformers.caches import build_cache, build_cross_cache, cache_dtype
@@ -18,7 +18,7 @@ from attnmux.integrations.transformers.graphs import MAX_ROWS, Graphs
 from attnmux.integrations.transformers.layers import Stack
 from attnmux.integrations.transformers.media import Feed, LookAhead, Media
 from attnmux.integrations.transformers.passes import Pass, RowLength, StepOutput
-from attnmux.integrations.transformers.trees import Ancestry, Trees
+from attnmux.integrations.transformers.trees import Bools, TreeStep, chain
 from attnmux.integrations.transformers.twins import Twins
 from attnmux.kvcache.ids import RequestId
 
@@ -30,6 +30,8 @@ _ONE_TOKEN = 2
 # The keys of a request's notes in the cache.
 _PROMPT_LEN = "prompt_len"
 _CONTEXT_CHECKSUM = "checksum"
+
+_TREES_AND_MEDIA = "trees: a step that has them cannot also bring the tokens of a picture"
 
 
 class RunnerOptions(NamedTuple):
@@ -94,13 +96,15 @@ class Runner:
         self._device: torch.device = model.device
         self._is_star = issubclass(backend, StarAttention)
         self._spans_ranks = mapping is not None and mapping.cp_size > 1
-        self._max_draft_tokens = options.cache_config.max_rewind_tokens
+        max_draft_tokens = options.cache_config.max_rewind_tokens
 
         sites = attachment.sites
-        self._decoder = Stack(backend, sites.decoder, options.layer_options, is_decoder=True)
+        self._decoder = Stack(
+            backend, sites.decoder, options.layer_options, is_decoder=True, max_draft_tokens=max_draft_tokens
+        )
         # The encoder has no cache to quantise.
         self._encoder = Stack(backend, sites.encoder, {**options.layer_options, "quant_config": None}, is_decoder=False)
-        self._has_local_layers = any(site.mask.window or site.mask.chunk for site in sites.decoder)
+        self._mask_patterns = {site.mask for site in self._decoder.self_sites}
 
         storage = {
             "tokens_per_block": options.tokens_per_block,
@@ -110,7 +114,7 @@ class Runner:
         # These size the buffers of graphs. An eager step may exceed them.
         limits: dict[str, Any] = {
             "max_num_requests": MAX_ROWS,
-            "max_num_tokens": max(options.max_graph_tokens, MAX_ROWS * (1 + self._max_draft_tokens)),
+            "max_num_tokens": max(options.max_graph_tokens, MAX_ROWS * (1 + max_draft_tokens)),
         }
         self.cache = build_cache(model, attachment, self._decoder.self_sites, options.cache_config, mapping, storage)
         self.cross_cache: KVCacheManager | None = None
@@ -126,8 +130,9 @@ class Runner:
             attachment,
             self._decoder,
             self._metadata,
-            max_draft_tokens=self._max_draft_tokens,
+            max_draft_tokens=max_draft_tokens,
             max_tokens=options.max_graph_tokens,
+            cache_tokens=max(self.cache.core.pool_sizes, default=0) * options.tokens_per_block,
             eager_reason=self._why_eager(options),
         )
         self.media = Media(model, attachment, self.cache)
@@ -144,21 +149,23 @@ class Runner:
             self.graphs.clear()
             self._weight_moves = self._attachment.weight_moves
 
-    def step(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Ancestry]) -> StepOutput:
+    def step(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Bools]) -> StepOutput:
         """Runs one step, and gives its results in the caller's order."""
         if batch.sampled is not None and self._spans_ranks:  # The ranks compare their tokens on the host.
             batch = batch.with_sampled(batch.sampled.cpu())
         ahead = self.media.look_ahead(batch)
+        if trees and ahead is not None:
+            raise UnsupportedError(_TREES_AND_MEDIA)
         running = batch if ahead is None else ahead.batch._replace(sampled=batch.sampled)
         names = self.cache.check_names(running)
-        if ahead is not None:
-            output = self._eager_step(running, _Kept.of(batch, wanted).moved(ahead.places), trees, ahead)
-        elif trees:
+        if trees:
             output = self._step_with_trees(batch, wanted, trees)
+        elif ahead is not None:
+            output = self._eager_step(running, _Kept.of(batch, wanted).moved(ahead.places), ahead=ahead)
         elif twins := Twins.find(self.cache, batch):
             output = self._step_with_twins(twins, wanted)
         else:
-            output = self._step_chains(batch, wanted)
+            output = self._replay_or_run(batch, wanted)
         if names is not None:
             self.cache.name(names)
         return output
@@ -206,53 +213,50 @@ class Runner:
             return "the ranks exchange results in every layer"
         return None
 
-    def _step_chains(self, batch: TokenBatch, wanted: Wanted) -> StepOutput:
-        """Runs rows in which each token follows the one before."""
-        feed = self.media.feed(batch)
-        output = None
-        if feed is None:
-            output = self.graphs.replay(batch, wanted)
-        elif feed.edit_decoder_inputs is None:
-            output = self.graphs.replay(batch, wanted, feed.shifts)
-        if output is None:
-            return self._eager_step(batch, _Kept.of(batch, wanted), {})
-        # A graph reads edited weights as they are, so the search for edits can overlap the GPU's work.
-        self.cache.drop_stale_prefixes()
-        return output
-
     def _step_with_twins(self, twins: Twins, wanted: Wanted) -> StepOutput:
         try:
-            output = self._step_chains(twins.distinct, wanted)
+            output = self._replay_or_run(twins.distinct, wanted)
         finally:  # If the step has not happened, the twins take on a history that equals their own.
             twins.follow(self.cache)
         return twins.spread(output, wanted, self._device)
 
-    def _step_with_trees(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Ancestry]) -> StepOutput:
-        largest = max(map(len, trees.values()))
-        if self._has_local_layers and largest > 1 + self._max_draft_tokens:
-            raise InvalidInputError(
-                f"with windows or chunks, a tree of {largest} tokens needs max_draft_tokens={largest - 1} or more"
-            )
-        output = self._eager_step(batch, _Kept.of(batch, wanted), trees)
-        if self.cache.config.enable_block_reuse and not self._has_local_layers:
+    def _step_with_trees(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Bools]) -> StepOutput:
+        lens = dict(zip(batch.ids, batch.lens.tolist(), strict=True))
+        ancestries = [trees[request_id] if request_id in trees else chain(lens[request_id]) for request_id in batch.ids]
+        tree_step = TreeStep.of(ancestries, self._cached_lengths(batch), self._mask_patterns)
+        output = self._replay_or_run(batch, wanted, tree_step)
+        if self.cache.config.enable_block_reuse and not self._attachment.sites.has_local_layers:
             # The other rows ran under a custom mask too, so the cache must be told that each was one path.
-            for request_id, length in zip(batch.ids, batch.lens.tolist(), strict=True):
-                if request_id not in trees:
-                    self.cache.keep_path(request_id, length, np.arange(length))
+            for request_id in lens.keys() - trees.keys():
+                self.cache.keep_path(request_id, lens[request_id], np.arange(lens[request_id]))
+        return output
+
+    def _replay_or_run(self, batch: TokenBatch, wanted: Wanted, trees: TreeStep | None = None) -> StepOutput:
+        feed = self.media.feed(batch)
+        output = None
+        if feed is None:
+            output = self.graphs.replay(batch, wanted, trees=trees)
+        elif feed.edit_decoder_inputs is None:
+            output = self.graphs.replay(batch, wanted, feed.shifts, trees)
+        elif trees is not None:
+            raise UnsupportedError(_TREES_AND_MEDIA)
+        if output is None:
+            return self._eager_step(batch, _Kept.of(batch, wanted), trees=trees)
+        # A graph reads edited weights as they are, so the search for edits can overlap the GPU's work.
+        self.cache.drop_stale_prefixes()
         return output
 
     def _eager_step(
-        self, batch: TokenBatch, kept: _Kept, trees: dict[RequestId, Ancestry], ahead: LookAhead | None = None
+        self, batch: TokenBatch, kept: _Kept, *, trees: TreeStep | None = None, ahead: LookAhead | None = None
     ) -> StepOutput:
         self.cache.drop_stale_prefixes()
         cached = self._cached_lengths(batch)
-        # One mask covers all the rows of a step with trees, so none is set apart as a fresh prompt.
-        kinds = np.where((cached == 0) & (not trees), _FRESH_PROMPT, _LATER_CHUNK)
-        kinds[batch.lens == 1] = _ONE_TOKEN
+        kinds = np.full(len(cached), _LATER_CHUNK)
+        if trees is None:  # The masks of trees cover all the rows, in the caller's order.
+            kinds[cached == 0] = _FRESH_PROMPT
+            kinds[batch.lens == 1] = _ONE_TOKEN
         rows = _sort(batch, kinds, cached)
         feed = self.media.feed(rows.batch)
-        if trees and feed is not None and feed.edit_decoder_inputs is not None:
-            raise UnsupportedError("trees: a step that has them cannot also bring the tokens of a picture")
         if self._spans_ranks:
             self._metadata.core.token_checksum = self._checksum(rows.batch)
 
@@ -262,10 +266,9 @@ class Runner:
             running = self._start_pass(rows)
             if self._attachment.rope_follows_length:
                 running.row_lengths = self._row_lengths(rows)
-            if trees:
-                ancestries = [trees.get(request_id) for request_id in rows.batch.ids]
-                running.trees = Trees(ancestries, rows.batch.lens, rows.cached, self._max_draft_tokens, self._device)
-                running.shift_positions(running.trees.shifts)
+            if trees is not None:
+                running.tree_masks = {pattern: upload(mask, self._device) for pattern, mask in trees.masks.items()}
+                running.shift_positions(trees.shifts)
             if feed is not None:
                 running.edit_decoder_inputs = feed.edit_decoder_inputs
                 running.causal_sites = feed.causal_sites

@@ -77,3 +77,8 @@ class Sites:
     def is_latent(self) -> bool:
         """Whether the decoder caches latents. Either all of its layers do, or none."""
         return any(site.latent is not None for site in self.decoder)
+
+    @property
+    def has_local_layers(self) -> bool:
+        """Whether any of the decoder's layers has a window or chunks."""
+        return any(site.mask.window or site.mask.chunk for site in self.decoder)

@@ -1,25 +1,24 @@
-"""The positions and masks of a step in which rows are trees of draft tokens."""
+"""The positions and masks of a step in which rows are trees of draft tokens.
 
-from collections.abc import Mapping
-from typing import Any
+A row's ancestry is a square matrix that says, for each of its tokens, which of them are that token and its ancestors.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from attnmux import tree_mask
 from attnmux.arrays import Ints
-from attnmux.device import upload
 from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.masks import MaskPattern
 from attnmux.kvcache.ids import RequestId, as_request_id
 
-# For each token of a row, which of the row's tokens are itself and its ancestors.
-Ancestry = NDArray[np.bool_]
+Bools = NDArray[np.bool_]
 
 
-def read_trees(trees: object, row_lens: dict[RequestId, int]) -> dict[RequestId, Ancestry]:
+def read_trees(trees: object, row_lens: dict[RequestId, int]) -> dict[RequestId, Bools]:
     """Checks the caller's `trees` against the number of tokens in each of the step's rows."""
     if not isinstance(trees, Mapping):
         raise InvalidInputError(f"trees must be a dict of each token's parent by request, got {trees!r:.80}")
@@ -36,55 +35,46 @@ def read_trees(trees: object, row_lens: dict[RequestId, int]) -> dict[RequestId,
     return ancestries
 
 
-class Trees:
+class TreeStep(NamedTuple):
     """A token stands at its depth in its tree, and sees what it would as the last token of its path.
-
-    Args:
-        ancestries: Each row's tree. None stands for a chain of tokens.
-        lens: Each row's new tokens.
-        cached: Each row's cached tokens.
-        slack: The most by which a token's index in its row exceeds its depth.
-        device: Where the masks go.
 
     Attributes:
         shifts: For each token of the step, its position less its index in its request.
+        masks: For each pattern that the model's layers have, the rows' custom masks, flattened and joined.
     """
 
-    def __init__(
-        self, ancestries: list[Ancestry | None], lens: Ints, cached: Ints, slack: int, device: torch.device
-    ) -> None:
-        self._ancestries: list[Ancestry] = []
-        for ancestry, length in zip(ancestries, lens.tolist(), strict=True):
-            self._ancestries.append(np.tri(length, dtype=bool) if ancestry is None else ancestry)
-        self._cached: list[int] = cached.tolist()
-        self._slack = slack
-        self._device = device
-        self._masks: dict[MaskPattern, Tensor] = {}
-        self.shifts: Ints = np.concatenate([_depths(each) - np.arange(len(each)) for each in self._ancestries])
+    shifts: Ints
+    masks: dict[MaskPattern, Bools]
 
-    def mask(self, pattern: MaskPattern) -> Tensor:
-        """The rows' custom masks, flattened and joined, for the layers that otherwise have this pattern."""
-        if pattern not in self._masks:
-            rows = zip(self._ancestries, self._cached, strict=True)
-            flat = np.concatenate([_row_mask(ancestry, cached, pattern).ravel() for ancestry, cached in rows])
-            self._masks[pattern] = upload(flat, self._device)
-        return self._masks[pattern]
-
-    def window(self, pattern: MaskPattern) -> int | None:
-        """A window that hides nothing which that mask shows. A layer's window counts the other branches too."""
-        reach = pattern.window or pattern.chunk
-        if reach is None:
-            return None
-        return reach + self._slack
+    @classmethod
+    def of(cls, ancestries: list[Bools], cached: Ints, patterns: Collection[MaskPattern]) -> "TreeStep":
+        """Works the step out from each row's ancestry and cached tokens."""
+        shifts = np.concatenate([_depths(ancestry) - np.arange(len(ancestry)) for ancestry in ancestries])
+        rows = list(zip(ancestries, cached.tolist(), strict=True))
+        masks = {pattern: np.concatenate([_row_mask(*row, pattern).ravel() for row in rows]) for pattern in patterns}
+        return cls(shifts, masks)
 
 
-def _depths(ancestry: Ancestry) -> Ints:
+def chain(length: int) -> Bools:
+    """The ancestry of a row without branches."""
+    return np.tri(length, dtype=bool)
+
+
+def tree_window(pattern: MaskPattern, max_draft_tokens: int) -> int | None:
+    """A window that hides nothing which a tree's mask shows. A layer's window counts the other branches too."""
+    reach = pattern.window or pattern.chunk
+    if reach is None:
+        return None
+    return reach + max_draft_tokens
+
+
+def _depths(ancestry: Bools) -> Ints:
     depths: Ints = ancestry.sum(1) - 1
     return depths
 
 
-def _row_mask(ancestry: Ancestry, cached: int, pattern: MaskPattern) -> NDArray[Any]:
-    visible = np.concatenate([np.ones((len(ancestry), cached), bool), ancestry], axis=1)
+def _row_mask(ancestry: Bools, cached: int, pattern: MaskPattern) -> Bools:
+    visible: Bools = np.concatenate([np.ones((len(ancestry), cached), bool), ancestry], axis=1)
     key_positions = np.concatenate([np.arange(cached), cached + _depths(ancestry)])
     query_positions = key_positions[cached:, None]
     if pattern.window is not None:

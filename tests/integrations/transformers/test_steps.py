@@ -222,29 +222,42 @@ def check_tree(model, reference, **options):
         paged.keep_path("tree", len(drafts), PATHS[-1])
         assert_logits(paged.step({"tree": [3], "chain": kept[5:6]}), expected[[-1, 5]])
 
-        num_cached = paged.admit("again", PROMPT)
-        paged.step({"again": PROMPT[num_cached:]})
-        assert_logits(paged.step({"again": drafts}, trees={"again": PARENTS}, all_logits=True), torch.cat(by_path))
+        # Three equal rows fit a graph, which pads them.
+        num_cached = paged.admit(0, PROMPT)
+        paged.step({0: PROMPT[num_cached:]})
+        for request in (1, 2):
+            paged.fork(0, request)
+        for _ in range(2):
+            sizes = watch_passes(model)
+            trees = dict.fromkeys(range(3), PARENTS)
+            assert_logits(
+                paged.step(dict.fromkeys(trees, drafts), trees=trees, all_logits=True), torch.cat(by_path * 3)
+            )
+            for request in trees:
+                paged.rewind(request, len(drafts))
+        if paged.eager_reason is None:
+            assert sizes == ([] if model.device.type == "cuda" else [4 * len(drafts)])
         return paged.cache.match_prefix(kept), paged.cache.match_prefix(kept, namespace="other")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
-def test_each_token_of_a_tree_gets_the_logits_of_its_path(family):
-    model = tiny(family)
+def test_each_token_of_a_tree_gets_the_logits_of_its_path(family, graphs_on_cpu):
+    model = tiny(family, first_k_dense_replace=2)
     assert check_tree(model, model) == (16, 4)
 
 
 @pytest.mark.parametrize(
     ("family", "options"), [("gpt_oss", {}), ("gemma2", {"max_window_tokens": 128}), ("llama4_text", {})]
 )
-def test_windows_and_chunks_go_by_a_tokens_depth(family, options):
+def test_windows_and_chunks_go_by_a_tokens_depth(family, options, graphs_on_cpu):
     model = tiny(family)
     check_tree(model, model, **options)
 
 
 @pytest.mark.gpu
-def test_a_tree_in_bfloat16():
-    check_tree(*on_gpu(tiny("llama", head_dim=64)))
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_tree_in_bfloat16(family):
+    check_tree(*on_gpu(tiny(family, head_dim=64)))
 
 
 def test_trees_that_cannot_run_are_refused():
