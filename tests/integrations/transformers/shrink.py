@@ -58,7 +58,7 @@ def _sizes(head_dim):
         ),
         (4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
         (2, "num_experts_per_tok moe_topk moe_k top_k_experts"),
-        (1, "n_group topk_group n_groups first_k_dense_replace"),
+        (1, "n_group topk_group n_groups first_k_dense_replace n_input_layers n_output_layers"),
         (
             WINDOW,
             "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size "
@@ -103,10 +103,10 @@ def _special_cases(head_dim):
         "hunyuan_v1_dense": stated_head,
         "hunyuan_v1_moe": stated_head,
         "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-        "kolibri1_1": {"index_num_heads": 2},
+        "kolibri1_1": {"index_num_heads": 2, "kv_source_layers": None},
         "lfm2": conv_layers,
         "lfm2_moe": conv_layers,
-        "lfm3": conv_layers,
+        "lfm3": {"layer_types": ["conv", "sliding_attention", "conv", "full_attention"]},
         "longcat_flash": {"head_dim": head_dim // 2, "num_layers": 2},
         "mamba2": {"num_heads": 8},
         "ministral": stated_head,
@@ -144,7 +144,11 @@ def tiny_config(config_class, head_dim=16, **overrides):
         options["num_key_value_heads"] = HEADS if num_kv_heads == vars(default).get("num_attention_heads") else 2
     options |= _per_layer_lists(default)
     options |= _special_cases(head_dim).get(config_class.model_type, {})
-    return config_class(**{**options, **overrides})
+    config = config_class(**{**options, **overrides})
+    rope = vars(config).get("rope_parameters") or {}
+    if "original_max_position_embeddings" in rope:
+        rope["original_max_position_embeddings"] = 16
+    return config
 
 
 def _per_layer_lists(default):
@@ -156,7 +160,7 @@ def _per_layer_lists(default):
         for name, value in vars(default).items()
         if name in names and isinstance(value, list | tuple) and len(value) == num_layers and num_layers >= LAYERS
     }
-    kinds = list(zip(*lists.values(), strict=True))
+    kinds = list(zip(*(value for value in lists.values() if len(set(value)) <= LAYERS), strict=True))
     firsts = [index for index, kind in enumerate(kinds) if kinds.index(kind) == index]
     others = [index for index in range(len(kinds)) if index not in firsts]
     kept = sorted((firsts + others)[:LAYERS])
@@ -191,3 +195,5 @@ def _enlarge(name, weight, hidden_size):
         weight.normal_(std=weight.shape[1] ** -0.5)
     elif weight.ndim > 2:
         weight.normal_(std=hidden_size**-0.5)
+    else:  # A bias or a gate that starts at 0 would hide whatever it belongs to.
+        weight.add_(torch.randn_like(weight), alpha=0.1 * (float(weight.abs().mean()) or 1))
