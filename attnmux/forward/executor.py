@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from attnmux.arrays import Bools, Ints
-from attnmux.device import Scratch, Uploader, upload
+from attnmux.arrays import Bools, indptr
+from attnmux.device import Scratch, upload
 from attnmux.forward.kernel import Kernel, Operands
 from attnmux.forward.plan import Plan, advanced, describe_group, ends_at_last_key
 from attnmux.forward.segments import Group
@@ -20,6 +20,7 @@ from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
 from attnmux.metadata.step import Step
 from attnmux.ops.merge import Merge, MergeSpec, merger
+from attnmux.uploads import StagedArrays
 
 _STEADY_STEPS = 64  # After so many steps on one route, the lengths may call for another.
 
@@ -29,7 +30,7 @@ class _Launch:
     """A kernel with the buffers around it, which are kept from step to step, and its group in the current step."""
 
     kernel: Kernel
-    uploader: Uploader
+    merge_lists: StagedArrays
     part_out: Scratch  # The launch's own result, before it is merged.
     part_lse: Scratch
     group: Group
@@ -121,7 +122,7 @@ class LaunchPlan(Plan):
         has_result = np.zeros(self.num_tokens, bool)
         for launch in self._launches:
             launch.kernel.plan(launch.group, step)
-            self._place(launch, has_result)
+            self._place(launch, has_result, step)
             self._has_merges |= launch.merge is not None
             self.reads_inputs |= launch.group.source != "pages"
             all_apply_sinks &= launch.kernel.applies_sinks
@@ -153,13 +154,13 @@ class LaunchPlan(Plan):
         params = self.params
         return _Launch(
             kernel=params.backend.make_kernel(group, params, self._device),
-            uploader=Uploader(self._device),
+            merge_lists=StagedArrays(),
             part_out=self._scratch(params.dtype),
             part_lse=self._scratch(torch.float32),
             group=group,
         )
 
-    def _place(self, launch: _Launch, has_result: Bools) -> None:
+    def _place(self, launch: _Launch, has_result: Bools, step: Step) -> None:
         """Decides how a launch gets its queries and where its results go, and marks its tokens in `has_result`."""
         token_range = launch.group.token_range()
         launch.tokens = None if token_range == slice(0, self.num_tokens) else token_range
@@ -167,21 +168,22 @@ class LaunchPlan(Plan):
         if token_range is not None and not np.count_nonzero(has_result[token_range]):
             has_result[token_range] = True
             return
-        token_index = self._plan_merge(launch, has_result)
+        token_index = self._plan_merge(launch, has_result, step)
         if token_range is None:
             launch.tokens = token_index
 
-    def _plan_merge(self, launch: _Launch, has_result: Bools) -> torch.Tensor:
+    def _plan_merge(self, launch: _Launch, has_result: Bools, step: Step) -> torch.Tensor:
         """Sorts the launch's queries by token, for its merge. Returns each query's token, on the device."""
         params = self.params
         tokens = launch.group.token_list()
-        order = np.argsort(tokens, kind="stable")
-        bounds: Ints = np.flatnonzero(np.diff(tokens[order], prepend=-1, append=-1))
-        targets = tokens[order[bounds[:-1]]]
+        order = tokens.argsort(kind="stable")
+        part_counts = np.bincount(tokens)
+        targets = part_counts.nonzero()[0]
+        bounds = indptr(part_counts[targets])
         # The most parts that one token has. Under a graph, the bound must hold for every replay.
-        most_parts = len(tokens) - len(targets) + 1 if params.graph else int(np.diff(bounds).max())
+        most_parts = len(tokens) - len(targets) + 1 if params.graph else int(part_counts.max())
 
-        on_device = launch.uploader(tokens, targets, has_result[targets], bounds, order)
+        on_device = launch.merge_lists(step.uploads, tokens, targets, has_result[targets], bounds, order)
         token_index, device_targets, device_has_result, device_bounds, device_order = on_device
         spec = MergeSpec(device_targets, device_has_result, device_bounds, device_order, most_parts)
         launch.merge = merger(spec, params.num_heads, params.v_head_dim, params.backend.log2_lse)

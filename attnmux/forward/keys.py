@@ -1,10 +1,12 @@
 """Two ways for a kernel to reach its segments' keys: as lists of pages, or as one joined copy."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from attnmux.arrays import Ints, ceil_div, indptr, next_power_of_2, ranges
-from attnmux.device import Uploader, allocate, upload
+from attnmux.device import allocate, upload
 from attnmux.errors import InvalidInputError
 from attnmux.forward.kernel import Inputs
 from attnmux.forward.segments import Segments
@@ -14,6 +16,7 @@ from attnmux.limits import MAX_STEP_PAGES
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.ops.gather import gather_keys, list_pages
+from attnmux.uploads import StagedArrays
 
 _GRAPH_ENTRIES = 2**22  # A graph's page list may always be this long, or twice as long as the pool.
 
@@ -26,14 +29,14 @@ class PageLists:
         device: Its device.
 
     Attributes:
-        pages: The int32 page ids. It may be longer than the lists need, and under a graph it never moves.
+        pages: The int32 page ids. It may be longer than the lists need, and under a graph of rows it never moves.
     """
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         self._params = params
         self._device = device
         self._layer_group = params.layer_group or 0
-        self._upload = Uploader(device)
+        self._staged = StagedArrays()
         self.pages = allocate(0, torch.int32, device)
 
     def bounds(self, segments: Segments, by_token: bool) -> Ints:
@@ -67,6 +70,23 @@ class PageLists:
         Raises:
             InvalidInputError: If the step reads more pages than one launch, or a captured graph, can list.
         """
+        on_device = self.stage(segments, step, by_token, bounds, *more)
+        step.uploads.send()
+        return on_device
+
+    def stage(self, segments: Segments, step: Step, by_token: bool, bounds: Ints, *more: Ints) -> list[torch.Tensor]:
+        """Does `fill` with the step's one copy, which is cheaper. The tensors are ready for `run`, but not in `plan`.
+
+        Args:
+            segments: As for `fill`, like the other arguments.
+            step: The step.
+            by_token: Whether to list one entry for each key.
+            bounds: What `bounds` returned.
+            *more: Further arrays for the device.
+
+        Returns:
+            What `fill` does.
+        """
         params = self._params
         total = int(bounds[-1])
         if max(total, 1) > self.pages.shape[0]:
@@ -78,14 +98,16 @@ class PageLists:
             firsts = segments.k_start // params.page_size
             steps = (1, 1, 0)
         table_starts = step.page_table(self._layer_group).starts[segments.row]
-        device_starts, device_firsts, *results = self._upload(table_starts, firsts, bounds, *more)
-        entries = step.page_entries(self._layer_group)
-        list_pages(self.pages, entries, device_starts, device_firsts, results[0], total, steps)
+        device_starts, device_firsts, *results = self._staged(step.uploads, table_starts, firsts, bounds, *more)
+        entries = step.staged_page_entries(self._layer_group)
+        listing = partial(list_pages, self.pages, entries, device_starts, device_firsts, results[0], total, steps)
+        step.uploads.then(listing)
         return results
 
     def _grow(self, total: int, num_segments: int, step: Step, by_token: bool) -> None:
         manager = step.resources.manager
-        if self._params.graph and manager:
+        # A graph of any batch has no bound on its segments, so a kernel for it cannot keep the list's address.
+        if self._params.graph and not self._params.any_batch and manager:
             capacity = self._graph_capacity(manager, num_segments, step.rows.num_tokens, by_token)
         else:
             capacity = min(next_power_of_2(total), MAX_STEP_PAGES)

@@ -1,25 +1,24 @@
-"""An estimate of the time of one launch, in microseconds, and the split of the keys that makes it shortest.
+"""An estimate of the time of one launch, in microseconds, and the size of the pieces into which to split its keys.
 
 A kernel runs one thread block for each tile of queries, head and piece of keys, and the card runs them in waves. A
 block's pace is set by the slowest of three things: its own latency, its share of a processor's arithmetic, and its
 share of the memory's bandwidth. Blocks that are longer than the rest finish alone.
+
+Every step with a new batch comes here, so the lengths are summed up once, and the rest is arithmetic on a few numbers.
 """
 
-from math import lcm
-from typing import NamedTuple, TypeAlias, overload
+import math
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attnmux.arrays import Ints, ceil_div
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.routing.card import Card
 
-Floats: TypeAlias = NDArray[np.float64]
-
-# The numbers of pieces that are tried for the longest segment.
-_PIECE_COUNTS = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256])
+_PIECE_UNIT = 64  # A piece has a multiple of so many keys, and whole pages.
+_WAVES = (0.5, 1, 3)  # The pieces that are weighed would fill the card so many times.
 
 
 class KernelProfile(NamedTuple):
@@ -58,10 +57,38 @@ class Estimate(NamedTuple):
     split: int
 
 
+class _Load(NamedTuple):
+    """What a kernel has to do for some segments, before their keys are split.
+
+    Attributes:
+        blocks: Each segment's thread blocks.
+        slowest_keys: The keys that each segment's slowest block goes through.
+        longest: The most of those.
+        num_blocks: The blocks of all the segments.
+        work: The keys that all those blocks go through.
+        keys: The keys of all the segments.
+        queries: Their queries.
+    """
+
+    blocks: Ints
+    slowest_keys: Ints
+    longest: int
+    num_blocks: int
+    work: int
+    keys: int
+    queries: int
+
+
 def estimate(
-    group: Group, profile: KernelProfile, params: PlanParams, card: Card, *, splits: bool = True, max_pieces: int = 0
+    group: Group,
+    profile: KernelProfile,
+    params: PlanParams,
+    card: Card,
+    *,
+    splits: bool = True,
+    spare_blocks: int | None = None,
 ) -> Estimate:
-    """Estimates one launch at its best split.
+    """Estimates one launch, with its keys whole or in pieces that fill the card, whichever is faster.
 
     Args:
         group: The launch's segments.
@@ -69,51 +96,30 @@ def estimate(
         params: The layer.
         card: The GPU.
         splits: Whether the keys may be split at all.
-        max_pieces: The most pieces that all the segments together may have, or 0 for no limit.
+        spare_blocks: For a launch that a graph has fixed, the most blocks that splitting may add. Such a launch is
+            followed by its merge whether or not anything is split.
     """
-    longest = int(group.segments.k_len.max())
-    if splits and longest > profile.min_split:
-        unit = lcm(64, params.page_size)
-        sizes = np.maximum(ceil_div(longest, _PIECE_COUNTS), profile.min_split)
-        sizes = ceil_div(sizes, unit) * unit
-        sizes[0] = longest
-    else:
-        sizes = np.array([max(longest, 1)])
-    times, pieces = _launch_times(group, profile, params, card, sizes)
-    if max_pieces:
-        times[pieces.sum(1) > max_pieces] = np.inf
-    best = int(times.argmin())
-    if best == 0:
-        return Estimate(float(times[0]), split=0)
-    return Estimate(float(times[best]), split=int(sizes[best]))
+    load = _load_of(group, profile, params)
+    time = _launch_time(load, load.longest, load.num_blocks, profile, params, card)
+    if not splits:
+        return Estimate(time, split=0)
+    if spare_blocks is not None:
+        time += _merge_time(load, load.num_blocks, profile, params, card)
+
+    best = Estimate(time, split=0)
+    for size in _piece_sizes(load, profile, params, card):
+        pieces = ceil_div(load.slowest_keys, size)
+        num_blocks = max(int(pieces.dot(load.blocks)), load.num_blocks)
+        if spare_blocks is not None and num_blocks > load.num_blocks + spare_blocks:
+            continue
+        time = _launch_time(load, size, num_blocks, profile, params, card)
+        time += _merge_time(load, num_blocks, profile, params, card)
+        if time < best.time:
+            best = Estimate(time, size)
+    return best
 
 
-def split_for_graph(group: Group, profile: KernelProfile, params: PlanParams, card: Card) -> Group:
-    """Cuts the keys into a number of pieces that the lengths don't change, as a CUDA graph needs.
-
-    There are enough pieces to balance any lengths. Those that a step has no use for are empty.
-    """
-    segments = group.segments
-    blocks_per_piece = int(_blocks_per_segment(segments.q_len[:1], profile, params)[0])
-    pieces_per_wave = card.processors * profile.resident // blocks_per_piece
-    total = segments.size + max(pieces_per_wave - 2, 1)
-    size = estimate(group, profile, params, card, max_pieces=total).split
-    if not size:
-        size = max(int(segments.k_len.max()), 1)
-
-    counts = np.maximum(ceil_div(segments.k_len, size), 1)
-    empty_each, empty_left = divmod(total - int(counts.sum()), segments.size)
-    counts += empty_each
-    counts[:empty_left] += 1
-    why = f"a graph's {total} pieces of up to {size} keys"
-    return group._replace(segments=segments.split_keys(size, counts), why=why)
-
-
-@overload
-def moving_time(tokens: int, params: PlanParams, card: Card) -> float: ...
-@overload
-def moving_time(tokens: Ints, params: PlanParams, card: Card) -> Floats: ...
-def moving_time(tokens: int | Ints, params: PlanParams, card: Card) -> float | Floats:
+def moving_time(tokens: float, params: PlanParams, card: Card) -> float:
     """Returns the time of a launch that gathers so many queries, or merges so many results."""
     token_bytes = params.num_heads * params.head_dim * params.dtype.itemsize
     return card.launch_us + 2 * token_bytes * tokens / card.bytes_per_us
@@ -121,7 +127,10 @@ def moving_time(tokens: int | Ints, params: PlanParams, card: Card) -> float | F
 
 def key_bytes(params: PlanParams) -> int:
     """Returns the size in the cache of one token's key and value, over all the KV heads."""
-    return params.num_kv_heads * (params.head_dim + params.v_head_dim) * params.kv_dtype.itemsize
+    size = params.head_dim
+    if params.latent != "generation":  # There a value is a part of its key.
+        size += params.v_head_dim
+    return params.num_kv_heads * size * params.kv_dtype.itemsize
 
 
 def us_per_profile_ns(params: PlanParams, card: Card) -> float:
@@ -129,75 +138,85 @@ def us_per_profile_ns(params: PlanParams, card: Card) -> float:
     return 1e-3 * card.slowness * (params.head_dim + params.v_head_dim) / 256
 
 
-def _blocks_per_segment(q_len: Ints, profile: KernelProfile, params: PlanParams) -> Ints:
-    heads_per_tile = params.group_size if profile.packs_heads else 1
-    tiles: Ints = ceil_div(q_len * heads_per_tile, profile.tile)
-    return tiles * (params.num_heads // heads_per_tile)
-
-
-def _keys_per_block(group: Group, profile: KernelProfile) -> tuple[Ints, Ints]:
-    """Returns for each unsplit segment the keys that its average block reads, and those that its slowest reads."""
+def _load_of(group: Group, profile: KernelProfile, params: PlanParams) -> _Load:
     segments = group.segments
-    average = slowest = segments.k_len
+    heads_per_tile = params.group_size if profile.packs_heads else 1
+    blocks = ceil_div(segments.q_len * heads_per_tile, profile.tile) * (params.num_heads // heads_per_tile)
+    average_keys = slowest_keys = segments.k_len
     if group.causal:
         diagonal = np.minimum(segments.q_len, segments.k_len)
-        average = segments.k_len - np.maximum(diagonal - profile.tile, 0) // 2
+        average_keys = segments.k_len - np.maximum(diagonal - profile.tile, 0) // 2
     if group.window:
-        average = np.minimum(average, group.window + profile.tile)
-        slowest = np.minimum(slowest, group.window + profile.tile)
-    return average, slowest
+        average_keys = np.minimum(average_keys, group.window + profile.tile)
+        slowest_keys = np.minimum(slowest_keys, group.window + profile.tile)
+    # One call sums three arrays in the time that NumPy takes to sum one.
+    num_blocks, keys, queries = np.add.reduce((blocks, segments.k_len, segments.q_len), 1).tolist()
+    return _Load(
+        blocks=blocks,
+        slowest_keys=slowest_keys,
+        longest=max(int(slowest_keys[slowest_keys.argmax()]), 1),
+        num_blocks=num_blocks,
+        work=max(int(blocks.dot(average_keys)), 1),
+        keys=keys,
+        queries=queries,
+    )
 
 
-def _launch_times(
-    group: Group, profile: KernelProfile, params: PlanParams, card: Card, sizes: Ints
-) -> tuple[Floats, Ints]:
-    """Returns the time for each size of piece, and the `[sizes, segments]` numbers of pieces."""
-    segments = group.segments
-    blocks = _blocks_per_segment(segments.q_len, profile, params)
-    average_keys, slowest_keys = _keys_per_block(group, profile)
-    work = max(int(blocks @ average_keys), 1)  # the keys that all the blocks go through
+def _piece_sizes(load: _Load, profile: KernelProfile, params: PlanParams, card: Card) -> list[int]:
+    """Returns the sizes that cut the longest segment into equal pieces, each about a block's fair share of the work."""
+    unit = math.lcm(_PIECE_UNIT, params.page_size)
+    sizes = []
+    for waves in _WAVES:
+        fair_share = load.work / (waves * card.processors * profile.resident)
+        pieces = int(load.longest / fair_share)
+        if pieces > 1:
+            size = ceil_div(max(ceil_div(load.longest, pieces), profile.min_split), unit) * unit
+            if size < load.longest and size not in sizes:
+                sizes.append(size)
+    return sizes
 
+
+def _launch_time(
+    load: _Load, size: int, num_blocks: int, profile: KernelProfile, params: PlanParams, card: Card
+) -> float:
+    """Returns the time of a launch whose blocks go through up to `size` keys each, without its merge."""
     # These are microseconds for each key that a block goes through.
     unit = us_per_profile_ns(params, card)
     alone = profile.alone_ns * unit
     shared = profile.shared_ns * unit
-    reading = int(segments.k_len.sum()) * key_bytes(params) / card.bytes_per_us / work
+    reading = load.keys * key_bytes(params) / card.bytes_per_us / load.work
+    block_keys = load.work / num_blocks
 
-    # From here on, each array has one entry for each size of piece.
-    sizes = np.minimum(sizes, max(slowest_keys.max(), 1))
-    pieces = np.maximum(ceil_div(slowest_keys, sizes[:, None]), 1)
-    block_count = pieces @ blocks
-    block_keys = work / block_count
-    wave = card.processors * profile.resident
-    first_wave = np.minimum(block_count, wave)
-    last_wave = block_count % wave
-
-    def pace(running: Ints) -> Floats:
+    def pace(running: int) -> float:
         """Returns a block's time per key while so many run."""
         # Blocks share processors well before all of those are taken.
-        stacked = np.minimum(np.ceil(running / (0.8 * card.processors)), profile.resident)
-        arithmetic = np.maximum(alone, stacked * shared) + profile.setup_us / block_keys
+        stacked = min(math.ceil(running / (0.8 * card.processors)), profile.resident)
+        arithmetic = max(alone, stacked * shared) + profile.setup_us / block_keys
         # Limits that are close to each other add up in part.
-        combined: Floats = np.cbrt(arithmetic**3 + (running * reading) ** 3)
-        return combined
+        return math.cbrt(arithmetic**3 + (running * reading) ** 3)
 
     # The early waves stall together.
-    start = card.launch_us + profile.setup_us * np.log2(np.maximum(block_count / card.processors, 1))
+    start = card.launch_us + profile.setup_us * math.log2(max(num_blocks / card.processors, 1))
 
+    wave = card.processors * profile.resident
+    first_wave = min(num_blocks, wave)
     full_pace = pace(first_wave)
-    balanced_keys = work / first_wave
-    balanced = balanced_keys * full_pace
+    balanced_keys = load.work / first_wave
+    time = start + balanced_keys * full_pace
 
     # Blocks of one length end together, so that a partial last wave takes nearly as long as a full one.
-    has_partial_wave = (block_count > wave) & (last_wave > 0)
-    evenness = (block_keys / sizes) ** 4
-    partial_pace = (pace(last_wave) - full_pace * last_wave / wave) * has_partial_wave * evenness
-    partial_wave = block_keys * partial_pace
+    last_wave = num_blocks % wave
+    if num_blocks > wave and last_wave:
+        evenness = (block_keys / size) ** 4
+        extra_pace = pace(last_wave) - full_pace * last_wave / wave
+        time += block_keys * extra_pace * evenness
 
-    late_keys = np.maximum(sizes - balanced_keys, profile.disorder * (sizes - block_keys))
-    stragglers = late_keys * alone
+    late_keys = max(size - balanced_keys, profile.disorder * (size - block_keys))
+    return time + late_keys * alone
 
-    merge_work = profile.merge_setup_us + 1e-3 * profile.merge_ns * params.num_heads * int(segments.q_len.sum())
-    is_split = block_count > blocks.sum()
-    merge = (merge_work + moving_time(pieces @ segments.q_len, params, card)) * is_split
-    return start + balanced + partial_wave + stragglers + merge, pieces
+
+def _merge_time(load: _Load, num_blocks: int, profile: KernelProfile, params: PlanParams, card: Card) -> float:
+    """Returns the time to merge the pieces' results, of which each query has as many as each block has become."""
+    results = load.queries * num_blocks / load.num_blocks
+    arithmetic = 1e-3 * profile.merge_ns * params.num_heads * load.queries
+    return profile.merge_setup_us + arithmetic + moving_time(results, params, card)

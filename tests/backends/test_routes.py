@@ -82,10 +82,16 @@ def test_gathered_keys_fit_the_scratch_space_at_any_length():
     assert sum(group.segments.k_len.sum() for group in groups) == 1_300_000
 
 
-def test_a_graph_has_the_same_launches_for_any_lengths():
-    even, skewed = route([(1, 512)] * 64, graph=True), route([(1, 65536)] + [(1, 512)] * 63, graph=True)
-    assert [group.segments.size for group in even] == [group.segments.size for group in skewed]
-    assert skewed[0].segments.k_len.max() <= 4096
+def test_a_graph_has_one_launch_that_splits_only_skewed_lengths():
+    (even,), (skewed,) = route([(1, 512)] * 64, graph=True), route([(1, 65536)] + [(1, 512)] * 63, graph=True)
+    assert even.segments.size == skewed.segments.size == 64
+    assert even.split == 0
+    assert 65536 // 33 <= skewed.split <= 4096  # It has spare blocks for 33 pieces.
+
+
+def test_a_few_short_rows_run_with_the_prefills_and_many_apart():
+    assert len(route([(700, 700), (1, 300), (1, 200)])) == 1
+    assert [group.segments.size for group in route([(700, 700)] + [(1, 2000)] * 30)] == [1, 30]
 
 
 def test_star_computes_only_the_visible_blocks():
@@ -123,13 +129,13 @@ def whimsical_costs(monkeypatch):
     """Makes small batches take the routes of large ones."""
     rng = random.Random(0)
 
-    def estimate(group, profile, params, card, splits=True, max_pieces=0):
+    def estimate(group, profile, params, card, splits=True, spare_blocks=None):
         size = rng.choice([0, 1, 2, 5]) * int(np.lcm(16, params.page_size)) * splits
-        fits = not (size and max_pieces) or np.maximum(-(-group.segments.k_len // size), 1).sum() <= max_pieces
-        return costs.Estimate(rng.uniform(-300, 700), size * bool(fits))
+        return costs.Estimate(rng.uniform(-300, 700), size)
 
     monkeypatch.setattr(costs, "estimate", estimate)
     monkeypatch.setattr(prefixes, "sharing_gain", lambda *_: 100.0)
+    monkeypatch.setattr(flashinfer_routes, "_APART_US", -100.0)
     monkeypatch.setattr(choices, "SCRATCH_BYTES", 2**19)
     return rng
 

@@ -4,6 +4,7 @@ Real layers run on CPU tensors, and each launch compiles its variant and stops t
 """
 
 import json
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,8 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import attnmux
-from attnmux import PositionalEmbeddingParams, QuantConfig, RopeParams
-from attnmux.backends.triton import launcher
+from attnmux import MLAParams, PositionalEmbeddingParams, QuantConfig, RopeParams
+from attnmux.backends.triton import variant
 from attnmux.ops import gather, merge, write
 from attnmux.ops.kernels import launch, masks
 from attnmux.ops.kernels.gather import gather_keys
@@ -33,18 +34,29 @@ class Anywhere(attnmux.TritonAttention):
     limits = classmethod(lambda cls, params: [])
 
 
-def run_layer(new, cached, kv_dtype=torch.bfloat16, size=64, layer=None, **options):
+def run_layer(new, cached, kv_dtype=torch.bfloat16, size=64, layer=None, graph=False, **options):
     cache = make_cache(8192, page=16, kv_heads=KV_HEADS, size=size, dtype=kv_dtype)
     cache.extend(0, cached)
     metadata = make_metadata(cache)
+    if graph:
+        metadata = metadata.create_cuda_graph_metadata(1, max_num_tokens=new)
     qkv = torch.zeros(new, (HEADS + 2 * KV_HEADS) * size, dtype=torch.bfloat16)
     with metadata.step([0], [new]):
         Anywhere(0, HEADS, size, KV_HEADS, **layer or {})(qkv, None, None, metadata, **options)
 
 
+def run_mla(heads, latent, kv_dtype=torch.bfloat16, **layer):
+    cache = make_cache(256, page=16, kv_heads=1, size=latent + 64, dtype=kv_dtype, cache_type="selfkonly")
+    metadata = make_metadata(cache)
+    q, entry = (torch.zeros(1, count * (latent + 64), dtype=torch.bfloat16) for count in (heads, 1))
+    generation = Anywhere(0, heads, latent + 64, mla_params=MLAParams(None, latent, 64, 128, 128), **layer)
+    with metadata.step([0], [1]):
+        generation(q, None, None, metadata, latent_cache=entry)
+
+
 def launch_every_branch():
     neox = PositionalEmbeddingParams("rope_gpt_neox", RopeParams(dim=64))
-    fp8 = {"quant_config": QuantConfig("FP8", 0.5, 0.25), "pos_embd_params": neox}
+    fp8 = {"quant_config": QuantConfig("FP8", [0.5, 0.3], [0.25, 0.1]), "pos_embd_params": neox}
     run_layer(1, 4000, torch.float8_e4m3fn, layer=fp8)  # split, and so merged
 
     gptj = {"pos_embd_params": PositionalEmbeddingParams("rope_gptj", RopeParams(dim=32))}
@@ -59,6 +71,12 @@ def launch_every_branch():
     custom = {"attention_mask": "custom", "attention_mask_data": [torch.ones(4, 54, dtype=torch.bool)]}
     run_layer(4, 50, layer=relative, relative_attention_bias=torch.zeros(HEADS, 32), **custom)
 
+    run_layer(20, 4000, size=512, graph=True, return_lse=True)  # all three tiles
+    run_layer(20, 0, layer={"sink_token_length": 2}, attention_window_size=8)  # which the executor merges
+    run_mla(16, 512, torch.float8_e4m3fn, quant_config=QuantConfig("FP8", 0.5))
+    run_mla(128, 512)
+    run_mla(16, 1024)
+
     keys = torch.zeros(16, KV_HEADS, 64).to(torch.float8_e4m3fn)
     index = torch.zeros(4, dtype=torch.int32)
     gather_keys(keys, keys, index, (0.5, 0.25), torch.bfloat16)
@@ -66,7 +84,7 @@ def launch_every_branch():
 
 
 def main():
-    run, alignment, report = triton.JITFunction.run, launcher._alignment, []
+    run, alignment, report = triton.JITFunction.run, variant._alignment, []
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
@@ -75,7 +93,7 @@ def main():
     triton.runtime.driver.set_active(H100)
     patch.object(triton.JITFunction, "run", compile_only).start()
     patch.object(launch, "capability", lambda device: (9, 0)).start()
-    patch.object(launcher, "_alignment", lambda params, device: alignment(params, torch.device("cuda"))).start()
+    patch.object(variant, "_alignment", lambda params: alignment(replace(params, device_type="cuda"))).start()
     for module in (gather, merge, write):
         patch.object(module, "triton_twin", lambda name, *_: import_module(f"attnmux.ops.kernels.{name}")).start()
     launch_every_branch()

@@ -23,7 +23,8 @@ def test_every_kernel_compiles_for_an_h100():
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    assert {each["name"] for each in kernels} == {"attend", "_write", "_merge", "_list_pages", "_gather_keys", "_pack"}
+    names = {"attend", "merge_parts", "_write", "_merge", "_list_pages", "_gather_keys", "_pack"}
+    assert {each["name"] for each in kernels} == names
     assert max(each["shared"] for each in kernels) <= H100_SHARED_BYTES
 
 

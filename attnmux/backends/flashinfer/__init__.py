@@ -87,8 +87,8 @@ class FlashInferAttention(AttentionBackend):
             params: The static facts of the layer.
             device: The device of its tensors.
         """
+        from attnmux.backends.flashinfer.kernels import PagedKernel, RaggedKernel
         from attnmux.backends.flashinfer.mla import LatentKernel
-        from attnmux.backends.flashinfer.wrappers import PagedKernel, RaggedKernel
 
         if group.kernel == "mla":
             return LatentKernel(params, device)

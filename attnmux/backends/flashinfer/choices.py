@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from attnmux.backends.flashinfer import cuts
-from attnmux.backends.flashinfer.profiles import fa2_profile, fa3_profile
+from attnmux.backends.flashinfer.profiles import fa2_profile, fa3_profile, may_split
 from attnmux.forward.segments import Group, adjoin
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
@@ -41,34 +43,23 @@ class KernelChooser(NamedTuple):
     params: PlanParams
     card: Card
 
-    def choose(self, group: Group, *, is_whole: bool = True) -> Option:
-        """Returns the fastest option, with all the estimates in its first group's `why`.
-
-        Args:
-            group: Segments whose masks are aligned.
-            is_whole: False for a part of a group, whose queries may have to be gathered and its results scattered.
-        """
+    def choose(self, group: Group) -> list[Group]:
+        """Returns the fastest launches for segments whose masks are aligned. The first's `why` has the estimates."""
         queries = int(group.segments.q_len.sum())
         options = {"fa2": self._fa2(group, queries)}
         if queries > _FA3_MIN_QUERIES * group.segments.size and self._fa3_can_run(group):
             options |= self._fa3_options(group._replace(kernel="fa3"))
-        if not is_whole and group.token_range() is None:
-            scattering = 2 * costs.moving_time(queries, self.params, self.card)
-            options = {name: Option(option.time + scattering, option.groups) for name, option in options.items()}
 
         why = ", ".join(f"{name} {option.time:.0f} us" for name, option in options.items())
         if group.why:
             why = f"{group.why}; {why}"
-        best = fastest(list(options.values()))
-        first, *others = best.groups
-        return Option(best.time, [first._replace(why=why), *others])
+        first, *others = fastest(list(options.values())).groups
+        return [first._replace(why=why), *others]
 
     def _fa2(self, group: Group, queries: int) -> Option:
         params = self.params
         profile = fa2_profile(queries * params.group_size // group.segments.size, params)
-        # With a window and no causal mask, fa2's own split drops keys.
-        splits = group.causal or not group.window or params.mask == "custom"
-        time, split = costs.estimate(group, profile, params, self.card, splits=splits)
+        time, split = costs.estimate(group, profile, params, self.card, splits=may_split(group, params))
         group = group._replace(kernel="fa2", source="pages", split=split)
         if (profile.tile > 16 or not params.paged) and self._keys_are_in_inputs(group):
             group = group._replace(source="inputs")
@@ -84,11 +75,12 @@ class KernelChooser(NamedTuple):
     def _fa3_options(self, group: Group) -> dict[str, Option]:
         params = self.params
         ragged_time = self._unsplit_time(group, fa3_profile(params, paged=False))
-        options = {}
         if self._keys_are_in_inputs(group) and self._rows_end_on_tiles(group):
-            options["fa3"] = Option(ragged_time, [group._replace(source="inputs")])
+            options = {"fa3": Option(ragged_time, [group._replace(source="inputs")])}
+            if group.causal:  # Pages are slower to read, and pay only where no mask keeps the keys from being split.
+                return options
         else:
-            options["fa3 on a copy"] = self._fa3_on_a_copy(group, ragged_time)
+            options = {"fa3 on a copy": self._fa3_on_a_copy(group, ragged_time)}
         if params.paged and not params.quantized:
             options["paged fa3"] = self._paged_fa3(group)
         return options
@@ -114,7 +106,7 @@ class KernelChooser(NamedTuple):
         """Runs the segments whole, or cut by keys if that pays, since fa3 cannot split them itself."""
         profile = fa3_profile(self.params, paged=True)
         whole = Option(self._unsplit_time(group, profile), [group])
-        if group.window:
+        if group.window or (group.causal and not np.count_nonzero(group.segments.offset)):
             return whole
         peeled = cuts.peel(group, self.params.page_size)
         unmasked = cuts.drop_empty(peeled.unmasked)

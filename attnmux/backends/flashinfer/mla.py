@@ -4,7 +4,8 @@ import torch
 
 from attnmux.arrays import indptr
 from attnmux.backends.flashinfer import private
-from attnmux.backends.flashinfer.wrappers import on_host, starts_in_mid_page
+from attnmux.backends.flashinfer.kernels import starts_in_mid_page
+from attnmux.backends.flashinfer.planner import on_host
 from attnmux.device import allocate
 from attnmux.forward.kernel import Inputs, Kernel
 from attnmux.forward.keys import PageLists
@@ -40,7 +41,7 @@ class LatentKernel(Kernel):
         self._causal = group.causal
         self._by_token = starts_in_mid_page(segments, params)
         bounds = self._page_lists.bounds(segments, self._by_token)
-        self._page_lists.fill(segments, step, self._by_token, bounds)
+        self._page_lists.stage(segments, step, self._by_token, bounds)
         if self._workspace is None:
             result_bytes = 4 * (params.v_head_dim + 2)
             self._workspace = step.resources.workspace.get(_PARTIAL_RESULTS * self._card.processors * result_bytes)

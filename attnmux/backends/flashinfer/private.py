@@ -1,20 +1,24 @@
 """Every use of FlashInfer's private names. Importing this module imports FlashInfer.
 
-`missing_names` checks that the installed version has them, and the tests check each call against its C++ binding.
+Its wrappers spend several times as long on checks in Python as their compiled modules take to plan and launch, so those
+are called directly. `missing_names` checks the installed version, and the tests check each call against its binding.
 """
 
 import inspect
 import logging
+import re
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from flashinfer import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
 from flashinfer.jit.attention.modules import (
     _gen_batch_prefill_primary_module,
     gen_batch_mla_module,
     gen_batch_prefill_module,
 )
+from flashinfer.jit.env import FLASHINFER_CSRC_DIR
 from flashinfer.mla._batch_mla._backends._fa_common import get_batch_mla_module
+from flashinfer.prefill import get_batch_prefill_module
 from flashinfer.utils import MaskMode, PosEncodingMode, TensorLayout
 
 from attnmux.metadata.params import PlanParams
@@ -22,35 +26,75 @@ from attnmux.metadata.params import PlanParams
 logger = logging.getLogger(__name__)
 
 # FlashInfer's own objects have no type annotations that could be checked.
-Wrapper: TypeAlias = Any
 CompiledModule: TypeAlias = Any
 JitSpec: TypeAlias = Any
 
 _CUSTOM_MASK = MaskMode.CUSTOM.value
 _NHD = TensorLayout.NHD.value
 _UNUSED_ROPE = (1.0, 1e4)  # its scale and its theta
-_WRAPPER_ATTRIBUTES = (
-    "_cached_module",
-    "_causal",
-    "_float_workspace_buffer",
-    "_int_workspace_buffer",
-    "_logits_soft_cap",
-    "_pin_memory_int_workspace_buffers",
-    "_plan_info",
-    "_qo_indptr_buf",
-    "_window_left",
+
+# Versions differ in their planners' parameters, so those are read from these files and given by name.
+_BINDINGS = {"fa2": "batch_prefill_jit_binding.cu", "fa3": "batch_prefill_sm90_jit_binding.cu"}
+_PLAN_ARGUMENTS = frozenset(
+    {
+        "float_workspace_buffer",
+        "int_workspace_buffer",
+        "page_locked_int_workspace_buffer",
+        "qo_indptr",
+        "kv_indptr",
+        "kv_len_arr",
+        "total_num_rows",
+        "batch_size",
+        "num_qo_heads",
+        "num_kv_heads",
+        "page_size",
+        "head_dim_qk",
+        "head_dim_vo",
+        "causal",
+        "window_left",
+    }
 )
+_PLAN_DEFAULTS = {
+    "enable_cuda_graph": False,
+    "fixed_split_size": -1,
+    "disable_split_kv": False,
+    "num_colocated_ctas": 0,
+    "uniform_q_len": 0,
+    "fixed_uniform_q_len": False,
+}
+_FA2_OPTIONS = ("enable_cuda_graph", "fixed_split_size", "num_colocated_ctas", "uniform_q_len")  # that attnmux sets
+
+# `run` gives its arguments by position, and these are the last of each function.
+_LAST_RUN_ARGUMENTS = {"ragged_run": ("token_pos_in_items_len", 24), "paged_run": ("workspace_size", 30)}
 
 _announced: set[tuple[str, PlanParams, bool]] = set()
-_buffers_kept_alive: list[object] = []
 
 
-class PagedKeys(NamedTuple):
-    """The page lists of a launch, on the device."""
+class Schedule(NamedTuple):
+    """A planned launch."""
 
-    bounds: torch.Tensor  # where each segment's pages begin, and the total
+    module: CompiledModule
+    workspace: torch.Tensor
+    work_list: torch.Tensor
+    plan_info: object  # what the planner returned
+    causal: bool
+    window_left: int
+
+
+class PagedLayout(NamedTuple):
+    """Where a launch's segments have their queries and their pages, on the device."""
+
+    query_bounds: torch.Tensor  # where each segment's queries begin, and the total
+    page_bounds: torch.Tensor
     pages: torch.Tensor
     last_page_len: torch.Tensor
+
+
+class RaggedLayout(NamedTuple):
+    """The same for keys that lie row after row in one tensor."""
+
+    query_bounds: torch.Tensor
+    key_bounds: torch.Tensor
 
 
 class PackedMask(NamedTuple):
@@ -60,101 +104,114 @@ class PackedMask(NamedTuple):
     byte_bounds: torch.Tensor  # where each segment's part begins, and the total
 
 
-class _SafeToCollect:
-    """A wrapper's destructor waits for its uploads, which would ruin any graph capture that collects the garbage."""
+class Logits(NamedTuple):
+    """What turns the products of queries and keys into logits."""
 
-    _pin_memory_int_workspace_buffers: object
-
-    def __del__(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            _buffers_kept_alive.append(self._pin_memory_int_workspace_buffers)
-        else:
-            super().__del__()  # type: ignore[misc]
-
-
-class PagedWrapper(_SafeToCollect, BatchPrefillWithPagedKVCacheWrapper):  # type: ignore[misc]
-    """FlashInfer's wrapper for keys in pages."""
-
-
-class RaggedWrapper(_SafeToCollect, BatchPrefillWithRaggedKVCacheWrapper):  # type: ignore[misc]
-    """FlashInfer's wrapper for keys that lie row after row in one tensor."""
+    mask: PackedMask | None  # in place of the planned one
+    slopes: torch.Tensor | None  # of ALiBi
+    soft_cap: float  # or 0
+    scale: float
 
 
 def missing_names() -> list[str]:
-    """Returns the wrappers' attributes that this module uses and FlashInfer lacks. The imports check the rest."""
-    needed = {
-        BatchPrefillWithPagedKVCacheWrapper: _WRAPPER_ATTRIBUTES,
-        BatchPrefillWithRaggedKVCacheWrapper: (*_WRAPPER_ATTRIBUTES, "_kv_indptr_buf"),
-    }
-    missing = []
-    for wrapper_class, attributes in needed.items():
-        # Making a wrapper takes a GPU, so this looks at the names that its methods mention.
-        mentioned: set[str] = set()
-        for _, method in inspect.getmembers(wrapper_class, inspect.isfunction):
-            mentioned.update(inspect.unwrap(method).__code__.co_names)
-        missing += [f"{wrapper_class.__name__}.{name}" for name in attributes if name not in mentioned]
+    """Returns the parameters that FlashInfer has dropped, moved or added. The imports check the rest."""
+    missing = [name for name in _FA2_OPTIONS if name not in _planner_parameters("fa2")]
+    for kernel in _BINDINGS:
+        required = set(_planner_parameters(kernel)) - set(_PLAN_DEFAULTS)
+        missing += sorted(required ^ _PLAN_ARGUMENTS)
+
+    # Getting a module compiles it, so this looks at the functions that the getter defines.
+    constants = inspect.unwrap(get_batch_prefill_module).__code__.co_consts
+    parameters = {code.co_name: code.co_varnames[: code.co_argcount] for code in filter(inspect.iscode, constants)}
+    for function, (name, place) in _LAST_RUN_ARGUMENTS.items():
+        if parameters.get(function, ())[place : place + 1] != (name,):
+            missing.append(f"the arguments of {function}")
     return missing
 
 
+@cache
+def _planner_parameters(kernel: str) -> tuple[str, ...]:
+    source = (FLASHINFER_CSRC_DIR / _BINDINGS[kernel]).read_text()
+    (declared,) = re.findall(r"\w+Plan\((.*?)\);", source, re.DOTALL)
+    return tuple(parameter.split("=")[0].split()[-1] for parameter in declared.split(","))
+
+
+def prefill_module(kernel: str, params: PlanParams, kv_dtype: torch.dtype, window: bool) -> CompiledModule:
+    """Returns the module of "fa2" or "fa3" for such a layer, and compiles it if need be."""
+    return get_batch_prefill_module(kernel, *_prefill_arguments(params, kv_dtype, window))
+
+
+def _prefill_arguments(params: PlanParams, kv_dtype: torch.dtype, window: bool) -> tuple[object, ...]:
+    positions = PosEncodingMode.ALIBI if params.bias == "alibi" else PosEncodingMode.NONE
+    dtypes = (params.dtype, kv_dtype, params.dtype, torch.int32)  # of the queries, keys, output and indices
+    use_fp16_qk_reduction = False
+    options = (positions.value, window, bool(params.soft_cap), use_fp16_qk_reduction)
+    return *dtypes, params.head_dim, params.v_head_dim, *options
+
+
+def plan(kernel: str, module: CompiledModule, arguments: dict[str, object]) -> object:
+    """Calls the planner of "fa2" or "fa3", with arguments that are named as in its binding."""
+    arguments = _PLAN_DEFAULTS | arguments
+    return module.plan(*[arguments[name] for name in _planner_parameters(kernel)])
+
+
 def run(
-    wrapper: Wrapper,
+    schedule: Schedule,
+    layout: PagedLayout | RaggedLayout,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    paged_keys: PagedKeys | None,
     out: torch.Tensor,
     lse: torch.Tensor | None,
-    mask: PackedMask | None,
-    slopes: torch.Tensor | None,
-    scale: float,
+    logits: Logits,
     overlap: bool,
 ) -> None:
-    """Does what a planned wrapper's `run` ends in, without the checks that take most of its time.
-
-    It also takes what the wrapper would accept only from `plan`, or not at all.
+    """Launches a planned kernel.
 
     Args:
-        wrapper: A planned `PagedWrapper` or `RaggedWrapper`.
+        schedule: The plan.
+        layout: The segments. They may be newer than the plan, if fa2's schedule still holds for them.
         q: The queries.
         k: The keys, as a pool or as tokens.
         v: The values, likewise.
-        paged_keys: For a `PagedWrapper`. They may be newer than the plan, if fa2's schedule still holds for them.
         out: Takes the result.
         lse: Takes the log-sum-exp in base 2, if given.
-        mask: A custom mask, in place of the planned one.
-        slopes: ALiBi's slopes.
-        scale: The factor on the logits.
+        logits: The mask, the bias, the cap and the scale.
         overlap: Whether the kernel may start while the one before it finishes.
     """
-    if mask is None:
-        mask_mode = int(wrapper._causal)
+    if logits.mask is None:
+        mask_mode = int(schedule.causal)
         mask_tensors: tuple[torch.Tensor | None, ...] = (None, None)
     else:
         mask_mode = _CUSTOM_MASK
-        mask_tensors = mask
-    plan = (wrapper._float_workspace_buffer, wrapper._int_workspace_buffer, wrapper._plan_info)
-    inputs = (q, k, v, wrapper._qo_indptr_buf)
-    options = (
+        mask_tensors = logits.mask
+    arguments = (
+        schedule.workspace,
+        schedule.work_list,
+        schedule.plan_info,
+        q,
+        k,
+        v,
+        *layout,
         out,
         lse,
         mask_mode,
         _NHD,
-        wrapper._window_left,
+        schedule.window_left,
         overlap,
         *mask_tensors,
-        slopes,
+        logits.slopes,
         None,  # These three are for scoring several items against one prefix.
         None,
         None,
-        wrapper._logits_soft_cap or 0.0,
-        scale,
+        logits.soft_cap,
+        logits.scale,
     )
-    module = wrapper._cached_module
-    if paged_keys is None:
-        module.ragged_run(*plan, *inputs, wrapper._kv_indptr_buf, *options, *_UNUSED_ROPE, 0)
+    if isinstance(layout, RaggedLayout):
+        schedule.module.ragged_run(*arguments, *_UNUSED_ROPE, 0)
     else:
         fp8_scales = (None, None, None)  # of the queries, keys and values, for FP8 queries
-        module.paged_run(*plan, *inputs, *paged_keys, *options, *fp8_scales, *_UNUSED_ROPE, 0, 0)
+        schedule.module.paged_run(*arguments, *fp8_scales, *_UNUSED_ROPE, 0, 0)
 
 
 def latent_module(kernel: str, params: PlanParams) -> CompiledModule:
@@ -173,16 +230,8 @@ def jit_spec(kernel: str, params: PlanParams, window: bool) -> JitSpec:
     if params.latent == "generation":
         return gen_batch_mla_module(kernel, *_latent_arguments(params))
     if kernel == "fa2":
-        generate = _gen_batch_prefill_primary_module
-        kv_dtype = params.kv_dtype
-    else:
-        generate = gen_batch_prefill_module
-        kv_dtype = params.dtype
-    positions = PosEncodingMode.ALIBI if params.bias == "alibi" else PosEncodingMode.NONE
-    dtypes = (params.dtype, kv_dtype, params.dtype, torch.int32)  # of the queries, keys, output and indices
-    use_fp16_qk_reduction = False
-    options = (positions.value, window, bool(params.soft_cap), use_fp16_qk_reduction)
-    return generate(kernel, *dtypes, params.head_dim, params.v_head_dim, *options)
+        return _gen_batch_prefill_primary_module(kernel, *_prefill_arguments(params, params.kv_dtype, window))
+    return gen_batch_prefill_module(kernel, *_prefill_arguments(params, params.dtype, window))
 
 
 def announce_compilation(kernel: str, params: PlanParams, window: bool) -> None:

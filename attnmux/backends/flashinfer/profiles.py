@@ -6,10 +6,14 @@ queries per row. fa3 is its FlashAttention-3 kernel, for Hopper. It does neither
 
 from functools import partial
 
+from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
+from attnmux.routing.card import Card
 from attnmux.routing.costs import KernelProfile
 
-_fa2 = partial(KernelProfile, packs_heads=True, resident=2)
+FA2_RESIDENT = 2  # the blocks that a processor runs at once, which fa2's planner assumes too
+
+_fa2 = partial(KernelProfile, packs_heads=True, resident=FA2_RESIDENT)
 _fa2_small = partial(_fa2, tile=16, setup_us=2.6, merge_ns=0.2, min_split=64)
 _fa2_medium = partial(_fa2, tile=64, setup_us=1.8, disorder=0.3, merge_ns=1.5, merge_setup_us=4.0)
 _fa2_large = partial(_fa2, tile=128, setup_us=2.5, disorder=0.85, merge_ns=1.5, merge_setup_us=2.0)
@@ -48,3 +52,13 @@ def fa3_profile(params: PlanParams, *, paged: bool) -> KernelProfile:
         return profile
     # Heads of 64 take a tile 1.5 times as large, and spend more of their time in the softmax.
     return profile._replace(tile=192, alone_ns=1.5 / 0.7 * profile.alone_ns)
+
+
+def may_split(group: Group, params: PlanParams) -> bool:
+    """Returns whether fa2 can split a group's keys. With a window and no causal mask it would drop some."""
+    return group.causal or not group.window or params.mask == "custom"
+
+
+def graph_spare_blocks(card: Card) -> int:
+    """Returns the blocks that a graph's launch has for pieces, beyond those of its whole segments."""
+    return FA2_RESIDENT * card.processors

@@ -60,7 +60,7 @@ class TritonBatchKernel(BatchKernel):
         for group in routed:
             work[group.kernel, group.sink_queries].groups.append(group)
         schedule = schedule_batch(list(work.values()), num_tokens, step, params)
-        self._schedule.upload(schedule, step, params.paged)
+        self._schedule.stage(schedule, step, params.paged)
         self._routed = routed
 
     def run(self, operands: Operands) -> None:

@@ -1,5 +1,6 @@
 """The device memory that holds a step's schedule, its block tables and its partial results."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,13 +9,14 @@ import torch
 
 from attnmux.arrays import next_power_of_2
 from attnmux.backends.triton.schedule import Schedule
-from attnmux.device import Uploader, allocate
+from attnmux.device import allocate
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
+from attnmux.uploads import StagedArrays
 
 Memory = TypeVar("Memory")
 
-_LEAST_LENGTH = 2**12  # of a buffer, so that small steps do not each make it grow
+_LEAST_RESULTS = 2**12  # that the parts have room for, so that small steps do not each make them grow
 
 
 class Buffers(NamedTuple, Generic[Memory]):
@@ -44,61 +46,47 @@ class DeviceSchedule:
         addresses: Under a graph, a tensor that never moves and holds their addresses. Otherwise None.
     """
 
+    buffers: Buffers[torch.Tensor]
+
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         self._params = params
         self._device = device
-        self._upload_addresses = Uploader(device, torch.int64)
+        self._staged_lists = StagedArrays()
+        self._staged_addresses = StagedArrays(torch.int64)
+        self._pages = allocate(1, torch.int32, device)
+        self._parts = allocate(params.v_head_dim, params.dtype, device)
+        self._part_lse = allocate(1, torch.float32, device)
         self.addresses: torch.Tensor | None = None
-        self._use(
-            Buffers(
-                lists=allocate(_LEAST_LENGTH, torch.int32, device),
-                pages=allocate(1, torch.int32, device),
-                parts=allocate(params.v_head_dim, params.dtype, device),
-                part_lse=allocate(1, torch.float32, device),
-            )
-        )
 
-    def upload(self, schedule: Schedule, step: Step, reads_pages: bool) -> None:
-        """Fills the buffers for a step, without waiting for the device."""
+    def stage(self, schedule: Schedule, step: Step, reads_pages: bool) -> None:
+        """Has the step's one copy fill the buffers."""
         self._reserve_parts(schedule.num_parts, step)
-        if reads_pages:
-            self._copy_pages(step.page_entries(self._params.layer_group or 0))
-
         lists = schedule.lists()
         header = list(accumulate(map(len, lists), initial=len(lists) + 1))
-        length = header[-1]
-        if length > self.buffers.lists.shape[0]:
-            self._use(self.buffers._replace(lists=allocate(next_power_of_2(length), torch.int32, self._device)))
-        # Torch recycles a pinned tensor only after its copy has ended, so the host may run ahead.
-        staging = torch.empty(length, dtype=torch.int32, device="cpu", pin_memory=self._device.type == "cuda")
-        np.concatenate([header, *lists], out=staging.numpy())
-        self.buffers.lists[:length].copy_(staging, non_blocking=True)
+        (on_device,) = self._staged_lists(step.uploads, np.concatenate([header, *lists]))
+        if reads_pages:
+            self._copy_pages(step)
+        self.buffers = Buffers(on_device, self._pages, self._parts, self._part_lse)
+        if self._params.graph:
+            addresses = np.array([buffer.data_ptr() for buffer in self.buffers])
+            (self.addresses,) = self._staged_addresses(step.uploads, addresses)
 
-    def _copy_pages(self, entries: torch.Tensor) -> None:
+    def _copy_pages(self, step: Step) -> None:
         """The kernels read a copy, because the cache may move a row's table before this step runs."""
+        entries = step.staged_page_entries(self._params.layer_group or 0)
         length = entries.shape[0]
-        pages = self.buffers.pages
-        if length > pages.shape[0]:
-            pages = allocate(next_power_of_2(length), torch.int32, self._device)
-            self._use(self.buffers._replace(pages=pages))
-        if length < pages.shape[0]:
-            pages = pages[:length]
-        pages.copy_(entries)
+        if length > self._pages.shape[0]:
+            self._pages = allocate(next_power_of_2(length), torch.int32, self._device)
+        step.uploads.then(partial(self._pages[:length].copy_, entries))
 
     def _reserve_parts(self, count: int, step: Step) -> None:
         """The parts are needed only while a layer runs, so they lie in the workspace that all plans share."""
         params = self._params
-        if count * params.num_heads <= self.buffers.part_lse.shape[0]:
+        if count * params.num_heads <= self._part_lse.shape[0]:
             return
-        results = next_power_of_2(max(count * params.num_heads, _LEAST_LENGTH))
+        results = next_power_of_2(max(count * params.num_heads, _LEAST_RESULTS))
         lse_bytes = results * torch.float32.itemsize
         part_bytes = results * params.v_head_dim * params.dtype.itemsize
         workspace = step.resources.workspace.get(lse_bytes + part_bytes)
-        part_lse = workspace[:lse_bytes].view(torch.float32)
-        parts = workspace[lse_bytes : lse_bytes + part_bytes].view(params.dtype)
-        self._use(self.buffers._replace(parts=parts, part_lse=part_lse))
-
-    def _use(self, buffers: Buffers[torch.Tensor]) -> None:
-        if self._params.graph:
-            (self.addresses,) = self._upload_addresses(np.array([buffer.data_ptr() for buffer in buffers]))
-        self.buffers = buffers
+        self._parts = workspace[lse_bytes : lse_bytes + part_bytes].view(params.dtype)
+        self._part_lse = workspace[:lse_bytes].view(torch.float32)  # This comes last, since it tells the room.

@@ -32,7 +32,7 @@ class TritonKernel(Kernel):
         self._attend = self._known_launches[kind]
 
         schedule = schedule_group(group, self._attend.tile_pairs, step, params)
-        self._schedule.upload(schedule, step, reads_pages)
+        self._schedule.stage(schedule, step, reads_pages)
         if params.graph:
             # The launches must serve any lengths. A wave of spare programs takes the pieces of long rows.
             segments = group.segments

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
+from triton import OutOfResources
 
 from attnmux.arrays import ceil_div
 from attnmux.backends.triton import tiles
@@ -103,13 +104,19 @@ class AttendLaunch:
         # The keys and values end in [tokens or slots, heads, size], in a pool or not.
         strides = (*q.stride()[:2], *q_pe_strides, *k.stride()[-3:-1], *v.stride()[-3:-1])
         pools = (pool_layout(k), pool_layout(v)) if self._reads_pages else (None, None)
-        shape = self._shape
         integers = (*strides, self._item_list, bias_reach)
-        constants = (self._head, *pools, shape.pairs, shape.keys, self._rules)
+
+        def launch_with(shape: tiles.TileShape) -> Launch | None:
+            constants = (self._head, *pools, shape.pairs, shape.keys, self._rules)
+            return _attend(self._device, grid, tensors, integers, scales, constants, shape.warps, shape.stages)
+
         if len(self._launches) == _REMEMBERED:
             self._launches.clear()
-        launch = _attend(self._device, grid, tensors, integers, scales, constants, shape.warps, shape.stages)
-        self._launches[variant] = launch
+        try:
+            self._launches[variant] = launch_with(self._shape)
+        except OutOfResources:  # The shapes suit the usual cards and options. This one needs the least shared memory.
+            self._shape = self._shape._replace(keys=16, stages=1)
+            self._launches[variant] = launch_with(self._shape)
 
 
 class MergeLaunch:

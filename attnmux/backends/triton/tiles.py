@@ -67,14 +67,16 @@ def tile_shape(kernel: str, reads_pages: bool, params: PlanParams, card: Card) -
     is_decode = kernel == DECODE
     width = next_power_of_2(max(params.head_dim, params.v_head_dim))
     if width > 256:
-        return _shape_for_wide_heads(is_decode, params, card)
+        return _shape_for_wide_heads(kernel, params, card)
     if params.dtype == torch.float32:
         pairs = 16 if is_decode or width > 128 else 32
         return TileShape(pairs=pairs, keys=32, warps=4, stages=2)
-    if width > 128 or not card.hopper:
-        pairs = 16 if is_decode else 64
-        stages = 3 if card.hopper else 2
-        return TileShape(pairs=pairs, keys=32, warps=4, stages=stages)
+    if not card.hopper:
+        return TileShape(pairs=16 if is_decode else 64, keys=32, warps=4, stages=2)
+    if width > 128:
+        if kernel == PREFILL:
+            return TileShape(pairs=128, keys=32, warps=8, stages=3)
+        return TileShape(pairs=16 if is_decode else 64, keys=32, warps=4, stages=3)
 
     if is_decode:
         if params.kv_dtype == torch.int8 or width != params.head_dim:
@@ -83,29 +85,40 @@ def tile_shape(kernel: str, reads_pages: bool, params: PlanParams, card: Card) -
         return TileShape(pairs=16, keys=128, warps=4, stages=2)
     if kernel == SHORT:
         return TileShape(pairs=64, keys=64, warps=4, stages=3)
-    # Looking up pages takes two of the stages. Masks and biases would be staged too, and need the room.
-    if reads_pages and params.mask != "custom" and params.bias != "relative":
+    # Looking up pages takes two of the stages.
+    if reads_pages and not _stages_more_than_keys(params):
         return TileShape(pairs=128, keys=64, warps=8, stages=5)
     return TileShape(pairs=128, keys=64, warps=8, stages=3)
 
 
-def _shape_for_wide_heads(is_decode: bool, params: PlanParams, card: Card) -> TileShape:
+def _shape_for_wide_heads(kernel: str, params: PlanParams, card: Card) -> TileShape:
     """Heads of more than 256, which MLA's generation phase usually has."""
     body = body_size(params)
     fits_whole = body <= 512 and params.head_dim - body <= 128
     if params.dtype == torch.float32 or not fits_whole:
         return TileShape(pairs=16, keys=16, warps=4, stages=1)
+    shape = partial(TileShape, most_key_width=512, most_value_width=512)
     if not card.hopper:
-        return TileShape(pairs=16, keys=16, warps=4, stages=2, most_key_width=512, most_value_width=512)
-    if is_decode:
-        return TileShape(pairs=16, keys=32, warps=4, stages=3, most_key_width=512, most_value_width=512)
-    return TileShape(pairs=64, keys=32, warps=8, stages=3, most_key_width=512, most_value_width=512)
+        return shape(pairs=16, keys=16, warps=4, stages=2)
+    if kernel == DECODE:
+        return shape(pairs=16, keys=32, warps=4, stages=3)
+    if params.latent == "generation":
+        return shape(pairs=64, keys=32, warps=8, stages=3)
+    # Two programs share the values, since the registers hold only so many sums. Both compute the logits.
+    if kernel == SHORT or params.head_dim > 512 or _stages_more_than_keys(params):
+        return shape(pairs=64, keys=32, warps=4, stages=2, most_value_width=256)
+    return shape(pairs=128, keys=32, warps=8, stages=2, most_value_width=256)
+
+
+def _stages_more_than_keys(params: PlanParams) -> bool:
+    """Whether a mask or a bias goes through the pipeline too, and needs room in shared memory."""
+    return params.mask == "custom" or params.bias == "relative"
 
 
 def tile_profile(kernel: str, params: PlanParams, card: Card) -> KernelProfile:
     """Returns the costs of the block that `tile_shape` gives this kernel."""
     tile = tile_shape(kernel, True, params, card).pairs
-    if params.dtype == torch.float32:
+    if params.dtype == torch.float32 or tile not in _PROFILES:
         return KernelProfile(
             tile=tile,
             packs_heads=True,

@@ -38,7 +38,7 @@ class MergeLayout(NamedTuple):
 class Parts(NamedTuple):
     """One token's partial results, which are those that `order[first:end]` lists."""
 
-    values: tl.tensor
+    results: tl.tensor
     lse: tl.tensor
     order: tl.tensor
     first: tl.tensor
@@ -134,16 +134,17 @@ def add_parts(merged: Merged, parts: Parts, head: tl.tensor, TILE: tl.constexpr)
     total = merged.total
     d = tl.arange(0, TILE.width)[None, :]
     end = parts.end
-    for start in range(parts.first, end, TILE.fetch):
+    FETCH: tl.constexpr = TILE.fetch
+    for start in range(parts.first, end, FETCH):
         fetched_lses: tl.tuple = ()
         fetched_values: tl.tuple = ()
-        for i in tl.static_range(TILE.fetch):
+        for i in tl.static_range(FETCH):
             source = tl.load(parts.order + tl.minimum(start + i, end - 1)).to(tl.int64) * TILE.heads + head
             wanted = (start + i < end) & (head < TILE.heads)
             fetched_lses += (tl.load(parts.lse + source, wanted),)
-            fetched_values += (tl.load(parts.values + source * TILE.size + d, wanted & (d < TILE.size)),)
+            fetched_values += (tl.load(parts.results + source * TILE.size + d, wanted & (d < TILE.size)),)
         tl.debug_barrier()  # This keeps the loads above it, in flight together.
-        for i in tl.static_range(TILE.fetch):
+        for i in tl.static_range(FETCH):
             if start + i < end:
                 logit = fetched_lses[i] * TILE.to_log2
                 new_peak = tl.maximum(peak, logit)

@@ -28,9 +28,10 @@ class Computing(Module):
     def run(self, plan_info_vec, q, qo_indptr, o, maybe_lse, mask_mode_code, window_left, sm_scale, **rest):
         planned = {name: value for name, (_, value) in bound(self.calls[plan_info_vec[0]]).items()}
         assert torch.equal(planned["qo_indptr"], qo_indptr)
-        if (split := planned.get("fixed_split_size", -1)) > 0:
-            now = rest.get("paged_kv_indptr", rest.get("kv_indptr"))
-            assert torch.equal(-(-planned["kv_indptr"].diff() // split), -(-now.diff() // split)), "a stale schedule"
+        if "fixed_split_size" in planned:
+            lengths = torch.tensor([len(keys_of(row, **rest)[0]) for row in range(len(qo_indptr) - 1)])
+            pieces = (-(-lengths // planned["page_size"])).clamp(min=1)
+            assert planned["kv_indptr"].diff().tolist() == pieces.tolist(), "a stale schedule"
         for row in range(len(qo_indptr) - 1):
             queries, window = slice(*qo_indptr[row : row + 2]), window_left + 1 or None
             rules = {"scale": sm_scale, "causal": mask_mode_code == 1, "window": window}

@@ -1,6 +1,6 @@
 """The adapters against the installed FlashInfer, without a GPU.
 
-FlashInfer's own Python runs for real, on CPU tensors, so it binds and checks every argument that the adapters pass.
+FlashInfer's own Python runs for real, on CPU tensors, and its C++ bindings name the arguments that the adapters pass.
 Only CUDA's runtime and the compiled modules are stand-ins; those record their calls.
 """
 
@@ -62,22 +62,23 @@ def library(monkeypatch, tmp_path):
     if not torch.cuda.is_available():
         monkeypatch.setenv("FLASHINFER_CUDA_ARCH_LIST", "9.0a")
     flashinfer = pytest.importorskip("flashinfer", reason="FlashInfer is not installed")
-    from attnmux.backends.flashinfer import private, wrappers
+    from attnmux.backends.flashinfer import kernels, private
 
     calls, announced, empty = [], set(), torch.empty
     monkeypatch.setattr(flashinfer.jit.env, "FLASHINFER_GEN_SRC_DIR", tmp_path)
     monkeypatch.setattr(flashinfer.jit.core.JitSpec, "build_and_load", lambda spec: Module(spec, calls))
     # Fresh caches, so that no stand-in outlives this test.
-    for owner, name in [(flashinfer.prefill, "get_batch_prefill_module"), (private, "get_batch_mla_module")]:
-        monkeypatch.setattr(owner, name, functools.cache(getattr(owner, name).__wrapped__))
+    for name in ["get_batch_prefill_module", "get_batch_mla_module"]:
+        monkeypatch.setattr(private, name, functools.cache(getattr(private, name).__wrapped__))
+    monkeypatch.setattr(flashinfer.prefill, "get_batch_prefill_module", private.get_batch_prefill_module)
     monkeypatch.setattr(torch, "empty", lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs))
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "Event", MagicMock())
     monkeypatch.setattr(torch.cuda, "current_stream", MagicMock())
     monkeypatch.setattr(flashinfer.prefill, "get_compute_capability", lambda device: (9, 0))
-    monkeypatch.setattr(wrappers, "pack_masks", MagicMock(return_value=torch.zeros(64, dtype=torch.uint8)))
+    monkeypatch.setattr(kernels, "pack_masks", MagicMock(return_value=torch.zeros(64, dtype=torch.uint8)))
     monkeypatch.setattr(private, "announce_compilation", lambda *args, **kw: announced.add((*args, *kw.values())))
-    return SimpleNamespace(calls=calls, announced=announced, private=private, wrappers=wrappers, root=flashinfer)
+    return SimpleNamespace(calls=calls, announced=announced, private=private, kernels=kernels, root=flashinfer)
 
 
 def step(layer, metadata, ids, lens, **options):
@@ -113,7 +114,7 @@ def loaded_and_announced(library):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_wrappers_take_our_calls_and_load_the_modules_that_we_name(library, name):
+def test_the_kernels_load_the_modules_that_we_name(library, name):
     options, keywords = CALLS[name]
     layer, metadata = build(**options)
     for ids, lens in [([0], [2048]), ([0], [2048]), ([1], [20]), ([2], [150]), ([0, 1], [1, 1]), ([0, 1], [4, 4])]:
@@ -146,36 +147,97 @@ def test_run_reads_the_mask_that_we_pack(library, cached, function):
     step(layer, metadata, [0], [10], attention_mask="custom", attention_mask_data=[mask])
     assert library.calls[-1].function == function
     arguments = bound(library.calls[-1])
-    assert arguments["maybe_custom_mask"][1] is library.wrappers.pack_masks.return_value
+    assert arguments["maybe_custom_mask"][1] is library.kernels.pack_masks.return_value
     assert arguments["maybe_mask_indptr"][1].tolist() == [0, -(-mask.numel() // 8)]
     assert arguments["mask_mode_code"][1] == library.root.utils.MaskMode.CUSTOM.value
 
 
+def values(call):
+    return {name: value for name, (_, value) in bound(call).items()}
+
+
+def repeat_through_a_wrapper(library, params, plan, run):
+    """Has FlashInfer's own wrapper plan and run the same segments, and returns the calls that it made."""
+    planned, given = values(plan), values(run)
+    kernel = "fa2" if "fixed_split_size" in planned else "fa3"
+    options = {name: planned[name] for name in ("num_qo_heads", "num_kv_heads", "head_dim_qk", "causal", "window_left")}
+    options |= {"pos_encoding_mode": "ALIBI" if params.bias else "NONE", "logits_soft_cap": params.soft_cap}
+    options |= {"sm_scale": given["sm_scale"], "q_data_type": params.dtype}
+    outputs = {"out": given["o"], "lse": given["maybe_lse"], "return_lse": True, "enable_pdl": given["enable_pdl"]}
+    workspace = torch.zeros(256, dtype=torch.uint8)
+    if run.function == "paged_run":
+        k, v = given["paged_k_cache"], given["paged_v_cache"]
+        pages = [given[f"paged_kv_{name}"] for name in ("indptr", "indices", "last_page_len")]
+        wrapper = library.root.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=kernel)
+        wrapper.plan(given["qo_indptr"], *pages, page_size=k.shape[1], kv_data_type=k.dtype, **options)
+        wrapper.run(given["q"], (k, v), **outputs)
+    else:
+        wrapper = library.root.BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend=kernel)
+        wrapper.plan(given["qo_indptr"], given["kv_indptr"], **options)
+        wrapper.run(given["q"], given["k"], given["v"], **outputs)
+    return library.calls[-2:]
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_our_run_gives_the_kernel_what_the_wrappers_own_would(library, monkeypatch, name):
-    ours, compared = library.private.run, set()
-
-    def both(wrapper, q, k, v, paged_keys, out, lse, mask, slopes, scale, overlap):
-        scales = {"k_scale": scale / wrapper._sm_scale} if paged_keys else {}
-        kv = [(k, v)] if paged_keys else [k, v]
-        wrapper.run(q, *kv, out=out, lse=lse, return_lse=True, enable_pdl=overlap, **scales)
-        ours(wrapper, q, k, v, paged_keys, out, lse, mask, slopes, scale, overlap)
-        theirs, got = ({name: value for name, (_, value) in bound(call).items()} for call in library.calls[-2:])
-        if slopes is None:
-            theirs = {name: None if name == "maybe_alibi_slopes" else value for name, value in theirs.items()}
-        for each in (theirs, got):  # the rest is scratch
-            each["float_workspace_buffer"], each["int_workspace_buffer"] = (
-                each[f"{kind}_workspace_buffer"].data_ptr() for kind in ("float", "int")
-            )
-        torch.testing.assert_close(got, theirs, rtol=0, atol=0, equal_nan=True)
-        compared.add(library.calls[-1].function)
-
-    monkeypatch.setattr(library.private, "run", both)
+def test_the_modules_get_what_flashinfers_own_wrappers_would_give_them(library, name):
     options, keywords = CALLS[name]
     layer, metadata = build(**options)
+    compared = set()
     for ids, lens in [([0], [2048]), ([0], [2048]), ([1], [20]), ([0, 1], [1, 1])]:
         step(layer, metadata, ids, lens, **keywords)
+        run = library.calls[-1]
+        plan = next(call for call in reversed(library.calls) if call.function == "plan")
+        (params,) = metadata.plan_counts
+        for ours, theirs in zip((plan, run), repeat_through_a_wrapper(library, params, plan, run), strict=True):
+            assert ours.spec.name == theirs.spec.name
+            got, expected = values(ours), values(theirs)
+            different = [name for name in got if "workspace" in name]
+            if "fixed_split_size" in got:  # fa2's planner is given pieces in place of pages
+                different += ["kv_indptr", "kv_len_arr", "page_size", "fixed_split_size"]
+            if not params.bias:
+                different.append("maybe_alibi_slopes")
+            got, expected = ({name: each[name] for name in each if name not in different} for each in (got, expected))
+            torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+        compared.add(run.function)
     assert compared == {"paged_run", "ragged_run"}
+
+
+def test_a_graph_plans_the_same_launch_for_any_lengths(library):
+    layer, metadata = build()
+    metadata.kv_cache_manager.add_dummy_requests([0, 1, 2], [15, 40, 7000])
+    graph = metadata.create_cuda_graph_metadata(3, 1)
+    for ids in [0], [2, 0, 1]:
+        qkv = torch.zeros(6, 12 * 128, dtype=torch.bfloat16)
+        with graph.step(ids, [2] * len(ids)):
+            layer(qkv, None, None, graph)
+    short, long = (values(call) for call in library.calls if call.function == "plan")
+    assert short["kv_indptr"][-1] == 3 < long["kv_indptr"][-1] <= 3 + 264 // 2
+    fixed = {"enable_cuda_graph": True, "uniform_q_len": 2, "fixed_split_size": -1, "num_colocated_ctas": -6}
+    for planned in short, long:
+        assert {name: planned[name] for name in fixed} == fixed
+    assert all(short[name] is long[name] for name in ("float_workspace_buffer", "int_workspace_buffer"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"head_dim": 512, "v_head_dim": 512}, "head sizes"),
+        ({"v_head_dim": 64}, "separate value size"),
+        ({"graph": True, "any_batch": True}, "graphs of any batch"),
+        ({"latent": "generation", "head_dim": 320, "v_head_dim": 256}, "576/512"),
+    ],
+)
+def test_shapes_that_it_cannot_run_are_refused_with_the_reason(changes, reason):
+    params = replace(OnCpu(0, 8, 128)._forward_path.static_params, **changes)
+    (given,) = FlashInferAttention.unsupported(params)
+    assert reason in given
+
+
+def test_a_planner_with_other_parameters_is_noticed(library, monkeypatch):
+    assert library.private.missing_names() == []
+    known = library.private._planner_parameters
+    monkeypatch.setattr(library.private, "_planner_parameters", lambda kernel: (*known(kernel)[1:], "novelty"))
+    assert set(library.private.missing_names()) == {"float_workspace_buffer", "novelty"}
 
 
 def test_mla_contexts_load_the_module_that_we_name(library):
