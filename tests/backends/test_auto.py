@@ -59,10 +59,10 @@ def test_a_refusal_has_each_backends_reasons_in_order(a100):
     assert [reason.split(":")[0] for reason in reasons] == ["FLASHINFER", "TRITON", "VANILLA"]
 
 
-def rename_a_wrappers_attribute(monkeypatch):
+def drop_a_planners_option(monkeypatch):
     from attnmux.backends.flashinfer import private
 
-    monkeypatch.setattr(private, "_WRAPPER_ATTRIBUTES", (*private._WRAPPER_ATTRIBUTES, "_renamed"))
+    monkeypatch.setattr(private, "_FA2_OPTIONS", (*private._FA2_OPTIONS, "_renamed"))
     return "_renamed"
 
 
@@ -83,7 +83,7 @@ def change_tritons_launch(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "name", "layer", "fallback"),
     [
-        (rename_a_wrappers_attribute, "FLASHINFER", PLAIN, TritonAttention),
+        (drop_a_planners_option, "FLASHINFER", PLAIN, TritonAttention),
         (drop_a_function, "FLASHINFER", PLAIN, TritonAttention),
         (change_tritons_launch, "TRITON", HEADS_OF_96, VanillaAttention),
     ],
