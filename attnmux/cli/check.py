@@ -12,8 +12,7 @@ from attnmux import InvalidInputError, UnsupportedError, available_backends, get
 from attnmux.cli.terminal import Progress, table
 from attnmux.device import resolve_device
 from attnmux.testing import Scenario, run_scenario, scenarios
-
-_OUTCOMES = ("passed", "refused", "failed")
+from attnmux.testing.fuzz import OUTCOMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +56,9 @@ def render(report: dict[str, Any]) -> str:
             message = textwrap.indent(result["message"], "  ")
             failures.append(f"FAILED {result['backend']} {result['scenario']}\n{message}\n")
 
-    lines = [["backend", *_OUTCOMES, "seconds"]]
+    lines = [["backend", *OUTCOMES, "seconds"]]
     for backend, totals in report["backends"].items():
-        counts = [totals[outcome] for outcome in _OUTCOMES]
+        counts = [totals[outcome] for outcome in OUTCOMES]
         lines.append([backend, *counts, f"{totals['seconds']:.1f}"])
 
     if report["ok"]:
@@ -97,6 +96,6 @@ def _run_one(backend: str, scenario: Scenario, device: torch.device) -> dict[str
 
 def _totals(backend: str, results: list[dict[str, Any]]) -> dict[str, float]:
     own = [result for result in results if result["backend"] == backend]
-    totals: dict[str, float] = {outcome: sum(result["outcome"] == outcome for result in own) for outcome in _OUTCOMES}
+    totals: dict[str, float] = {outcome: sum(result["outcome"] == outcome for result in own) for outcome in OUTCOMES}
     totals["seconds"] = round(sum(result["seconds"] for result in own), 3)
     return totals

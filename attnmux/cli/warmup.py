@@ -162,33 +162,36 @@ def _dtype(asked: str | None, shapes: AttentionShapes) -> torch.dtype:
 
 
 def _layers(shapes: AttentionShapes, dtype: torch.dtype, fp8_cache: bool) -> list[PlanParams]:
-    """Returns the model's kinds of layer: one for each window, and with MLA for each phase."""
-    layer = PlanParams(
-        backend=FlashInferAttention,
-        num_heads=shapes.num_heads,
-        num_kv_heads=shapes.num_kv_heads,
-        head_dim=shapes.head_dim,
-        v_head_dim=shapes.head_dim,
-        scale=1.0,
-        dtype=dtype,
-        kv_dtype=torch.float8_e4m3fn if fp8_cache else dtype,
-        soft_cap=shapes.logits_soft_cap,
-        bias="alibi" if shapes.alibi else None,
-    )
-    phases = [layer]
-    if shapes.mla:
+    """Returns the model's kinds of layer. With MLA each has two, one for each phase."""
+    layers = []
+    for shape in shapes.layers:
+        layer = PlanParams(
+            backend=FlashInferAttention,
+            num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads,
+            head_dim=shape.head_dim,
+            v_head_dim=shape.v_head_dim,
+            window=shape.window,
+            scale=1.0,
+            dtype=dtype,
+            kv_dtype=torch.float8_e4m3fn if fp8_cache else dtype,
+            soft_cap=shapes.logits_soft_cap,
+            bias="alibi" if shapes.alibi else None,
+        )
+        if not shapes.mla:
+            layers.append(layer)
+            continue
         latent_dim = shapes.mla["kv_lora_rank"] or 0
-        rope_dim = shapes.mla["qk_rope_head_dim"] or 0
-        phases = [
-            replace(layer, latent="context", v_head_dim=shapes.mla["v_head_dim"] or 0, kv_dtype=dtype),
-            replace(layer, latent="generation", num_kv_heads=1, head_dim=latent_dim + rope_dim, v_head_dim=latent_dim),
-        ]
-    return [replace(phase, window=window) for phase in phases for window in shapes.windows]
+        entry_dim = latent_dim + (shapes.mla["qk_rope_head_dim"] or 0)
+        layers.append(replace(layer, latent="context", kv_dtype=dtype))
+        layers.append(replace(layer, latent="generation", num_kv_heads=1, head_dim=entry_dim, v_head_dim=latent_dim))
+    return layers
 
 
 def _variants(layer: PlanParams, hopper: bool) -> list[Variant]:
     """Returns every module that FLASHINFER may load for a layer."""
-    params = replace(layer, window=None)  # A module knows only whether there is one.
+    # A module serves any number of heads, and knows only whether there is a window.
+    params = replace(layer, num_heads=1, num_kv_heads=1, window=None)
     if params.latent == "generation":
         return [Variant("fa3" if hopper else "fa2", params, window=False)]
     # A windowed layer needs both kinds, since the router drops a window that hides nothing.

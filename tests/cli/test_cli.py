@@ -15,6 +15,7 @@ import torch
 import attnmux
 from attnmux.backends.vanilla import VanillaKernel
 from attnmux.cli import main, warmup
+from attnmux.configs.model import LayerShape
 
 ROOT = Path(__file__).parents[2]
 LLAMA = {"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -150,6 +151,16 @@ def test_warmup_says_what_flashinfer_refuses(model, h100, capsys):
     assert main(["warmup", str(model(head_dim=96)), "--dry-run"]) == 0
     text = capsys.readouterr().out
     assert "nothing to compile" in text and "got 96" in text
+
+
+def test_warmup_takes_layers_of_several_shapes(command, model, h100, monkeypatch):
+    kinds = [(16, 8, 256, 256, 1024), (16, 4, 256, 256, None), (16, 2, 512, 512, None), (16, 2, 128, 64, None)]
+    shapes = warmup.attention_shapes(model())._replace(layers=tuple(LayerShape(*kind) for kind in kinds))
+    monkeypatch.setattr(warmup, "attention_shapes", lambda source: shapes)
+    report = command("warmup", model(), "--dry-run")
+    assert listed(report) == [f"fa{n} head size 256, bfloat16{w}" for n in (2, 3) for w in ("", ", window")]
+    too_wide, narrow_values = report["refused"]
+    assert "got 512" in too_wide and "separate value size" in narrow_values
 
 
 def test_warmup_takes_a_hub_name(command, model, h100, monkeypatch):
