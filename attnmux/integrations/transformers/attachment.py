@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers import private
 from attnmux.integrations.transformers.latent import catch_latent
+from attnmux.integrations.transformers.media_probe import mark_causal_sites
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
 from attnmux.integrations.transformers.probe import probe, recording_masks, takes_audio
 from attnmux.integrations.transformers.recurrent import attach_mixers
@@ -135,6 +136,9 @@ class Attachment:
         if not self.sites.decoder and not self.mixers:
             raise UnsupportedError(_NO_INTERFACE)
         _check_sites(model, self.sites.decoder)
+        if self.has_text_decoder:
+            with self.recording_masks():
+                mark_causal_sites(model, self.sites.decoder)
         for site in self.sites.decoder:
             if site.latent is not None:
                 self._patches.hook(site.latent.expander, catch_latent)

@@ -77,7 +77,7 @@ class SelfLayer:
         options: dict[str, Any] = {"attention_sinks": keywords.get("s_aux")}
         if self._bias_owner is not None:
             options["relative_attention_bias"] = bias_table(self._bias_owner).detach()
-        if site.module in current.causal_sites:
+        if site.ignores_spans:
             options["use_bidirectional_spans"] = False
         if current.tree_masks is None:
             layer = self._layer

@@ -1,12 +1,12 @@
 """Requests with media: starting them, and giving each step the part of their prompts that it covers."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnmux import KVCacheManager
 from attnmux.arrays import Ints, IntsLike, as_int, as_ints, indptr, ranges
@@ -90,7 +90,6 @@ class Feed:
     Attributes:
         shifts: What to add to each token's position, or None.
         spans: Each row's bidirectional spans, or None.
-        causal_sites: The attention modules that ignore the spans.
         edit_decoder_inputs: Puts the media into the text decoder's keywords. None if all the tokens are plain text.
     """
 
@@ -100,17 +99,14 @@ class Feed:
         self._num_tokens = len(rows.tokens)
         self.shifts = shifts.repeat(rows.lens) if shifts.any() else None
         self.spans: list[list[Span]] | None = None
-        self.causal_sites: Collection[nn.Module] = ()
         self.edit_decoder_inputs: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         if pieces:
             self.edit_decoder_inputs = self._edit
         for piece in pieces:
-            bidirectional = piece.prompt.bidirectional
-            spans = [span for span in bidirectional.spans if piece.span.start <= span.start < piece.span.end]
+            spans = [span for span in piece.prompt.spans if piece.span.start <= span.start < piece.span.end]
             if spans:
                 self.spans = self.spans or [[] for _ in rows.ids]
                 self.spans[rows.ids.index(piece.request_id)] = spans
-                self.causal_sites = bidirectional.causal_sites
 
     def finish(self) -> None:
         """Call it when the step has succeeded. It lets go of the media that the cache now holds."""
@@ -165,7 +161,7 @@ class Media:
             return self._cache.admit(request_id, tokens, namespace=namespace)
 
         self._in_use = True
-        spans = prompt.bidirectional.spans
+        spans = prompt.spans
         self._has_spans |= bool(spans)
         existed = request_id in self._cache
         try:
@@ -210,7 +206,7 @@ class Media:
             cached = self._cache.num_tokens(request_id)
             start = self.num_given(request_id)
             end = run_end = start + int(batch.lens[row])
-            for span in progress.prompt.bidirectional.spans:
+            for span in progress.prompt.spans:
                 if span.start < end < span.end:
                     cut_spans.append(_CutSpan(request_id, span, end))
                     run_end = span.end

@@ -8,7 +8,7 @@ import hashlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from attnmux.arrays import Ints
 from attnmux.device import upload
-from attnmux.errors import AttnmuxError, InvalidInputError, UnsupportedError
+from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
-from attnmux.integrations.transformers.media_spans import Bidirectional, Span, read_spans, runs
-from attnmux.integrations.transformers.passes import Pass
+from attnmux.integrations.transformers.media_probe import decoder_keywords
+from attnmux.integrations.transformers.media_spans import Span, read_spans, runs
 
 _SET_BY_STEPS = ("position_ids", "inputs_embeds", "use_cache", "cache", "past_key_values", "labels", "return_dict")
 _READ_APART = ("position_ids", "attention_mask")
@@ -38,7 +38,7 @@ class MediaPrompt:
             that Qwen3-VL adds in its first layers.
         positions: The tokens' position ids as `[..., 1, tokens]`, or None if they are the tokens' indices.
         shift: What must be added to the index of a later token to give its position.
-        bidirectional: The spans whose tokens see each other.
+        spans: The spans whose tokens see each other.
     """
 
     token_ids: Ints
@@ -47,7 +47,7 @@ class MediaPrompt:
     by_media_token: dict[str, list[Tensor]]
     positions: Tensor | None
     shift: int
-    bidirectional: Bidirectional
+    spans: list[Span]
 
     def media_between(self, start: int, end: int) -> slice:
         """Which of the media tokens are among the request's tokens from `start` up to `end`."""
@@ -71,13 +71,6 @@ class MediaPrompt:
         return digest.digest()
 
 
-class _DecoderReachedError(Exception):
-    """Ends a pass at the text decoder, and carries the keywords that it was about to get."""
-
-    def __init__(self, keywords: dict[str, Any]) -> None:
-        self.keywords = keywords
-
-
 def read_media_prompt(model: Any, attachment: Attachment, token_ids: Ints, media: object) -> MediaPrompt | None:
     """Runs the model's encoders on a prompt's media. Gives None if the prompt turns out to be plain text.
 
@@ -89,8 +82,8 @@ def read_media_prompt(model: Any, attachment: Attachment, token_ids: Ints, media
     tokens = upload(token_ids, model.device)
     num_tokens = len(token_ids)
     with attachment.recording_masks():
-        plain = _decoder_keywords(model, tokens, torch.arange(num_tokens, device=model.device), {})
-        with_media = _decoder_keywords(model, tokens, None, inputs)
+        plain = decoder_keywords(model, tokens, torch.arange(num_tokens, device=model.device), {})
+        with_media = decoder_keywords(model, tokens, None, inputs)
     changed = _changed_keywords(model, with_media, plain, inputs)
     by_token = {name: value for name, value in changed.items() if _is_by_token(value, num_tokens)}
     media_tokens = _changed_tokens(by_token, plain, num_tokens)
@@ -99,13 +92,12 @@ def read_media_prompt(model: Any, attachment: Attachment, token_ids: Ints, media
         if not _is_by_media_token(value, len(media_tokens)):
             raise UnsupportedError(f"media: the text decoder takes {name}, which has no entry for each token")
 
-    config = model.config.get_text_config(decoder=True)
-    bidirectional = read_spans(with_media.get("attention_mask"), attachment.sites.decoder, config, num_tokens)
+    spans = read_spans(model, attachment.sites.decoder, with_media.get("attention_mask"), num_tokens)
     if not len(media_tokens):
         _check_unused(inputs)
-        if not bidirectional.spans:
+        if not spans:
             return None
-    end = max([*(media_tokens[-1:] + 1).tolist(), *(span.end for span in bidirectional.spans)])
+    end = max([*(media_tokens[-1:] + 1).tolist(), *(span.end for span in spans)])
     positions = _own_positions(with_media.get("position_ids"), attachment)
     entries = upload(media_tokens, model.device)
     return MediaPrompt(
@@ -115,7 +107,7 @@ def read_media_prompt(model: Any, attachment: Attachment, token_ids: Ints, media
         by_media_token={name: list(value) for name, value in by_media_token.items()},
         positions=None if positions is None else positions[..., :end],
         shift=0 if positions is None else _shift(positions, end),
-        bidirectional=bidirectional,
+        spans=spans,
     )
 
 
@@ -139,24 +131,6 @@ def _read_inputs(media: object, token_ids: Ints, model: Any) -> dict[str, Any]:
         else:
             inputs[name] = value
     return inputs
-
-
-def _decoder_keywords(model: Any, tokens: Tensor, positions: Tensor | None, inputs: dict[str, Any]) -> dict[str, Any]:
-    def stop(keywords: dict[str, Any]) -> NoReturn:
-        raise _DecoderReachedError(keywords)
-
-    def no_layer(module: object) -> NoReturn:
-        raise UnsupportedError("media: the model attends before it calls its text decoder")
-
-    try:
-        Pass(no_layer, positions, edit_decoder_inputs=stop).decode(model, tokens, **inputs)
-    except _DecoderReachedError as reached:
-        return reached.keywords
-    except (AttnmuxError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise InvalidInputError(f"media do not fit the model or the prompt: {error}") from error
-    raise UnsupportedError("media: the model does not call its text decoder")
 
 
 def _changed_keywords(

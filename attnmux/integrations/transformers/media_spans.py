@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.masks import MaskPattern, RecordedMask
-from attnmux.integrations.transformers.probe import Site
+from attnmux.integrations.transformers.sites import Site
 
 _QUERIES_AT_A_TIME = 1024  # The whole mask of a long prompt would take gigabytes.
 
@@ -22,46 +22,48 @@ class Span(NamedTuple):
     end: int
 
 
-class Bidirectional(NamedTuple):
-    """A prompt's bidirectional spans, and the attention modules that stay causal within them."""
-
-    spans: list[Span]
-    causal_sites: frozenset[nn.Module]
-
-
 def runs(flags: NDArray[np.bool_]) -> list[Span]:
     """The stretches of consecutive true values."""
     edges = np.diff(flags, prepend=False, append=False).nonzero()[0]
     return [Span(start, end) for start, end in edges.reshape(-1, 2).tolist()]
 
 
-def read_spans(masks: object, sites: list[Site], config: Any, num_tokens: int) -> Bidirectional:
-    """Finds the spans in what a model hands its text decoder as `attention_mask`.
+def read_spans(model: Any, sites: list[Site], masks: object, num_tokens: int) -> list[Span]:
+    """A prompt's bidirectional spans. The arguments are those of `spans_by_site`.
+
+    Raises:
+        UnsupportedError: The masks are not those of text with such spans, in just the sites that honour spans.
+    """
+    found = spans_by_site(model, sites, masks, num_tokens)
+    spans = max(found, key=len, default=[])
+    for site, own_spans in zip(sites, found, strict=True):
+        if own_spans != ([] if site.ignores_spans else spans):
+            raise UnsupportedError("media: the layers let different spans of tokens see each other")
+    return spans
+
+
+def spans_by_site(model: Any, sites: list[Site], masks: object, num_tokens: int) -> list[list[Span]]:
+    """Finds each site's spans in what a model hands its text decoder as `attention_mask`.
 
     Args:
-        masks: One mask, a mask for each type of layer, or None if the decoder makes its usual ones.
+        model: The model.
         sites: The decoder's calls of the attention function.
-        config: The decoder's configuration.
+        masks: One mask, a mask for each type of layer, or None if the decoder makes its usual ones.
         num_tokens: The prompt's length.
 
     Raises:
-        UnsupportedError: The masks differ from those of text in some other way than by such spans.
+        UnsupportedError: A mask differs from that of text in some other way than by such spans.
     """
-    found: dict[tuple[int, MaskPattern], list[Span]] = {}
-    spans: list[Span] = []
-    causal_sites = set()
+    config = model.config.get_text_config(decoder=True)
+    known: dict[tuple[int, MaskPattern], list[Span]] = {}  # Many layers have the same mask.
+    found = []
     for site in sites:
         mask = _mask_of(site, masks, config)
         key = (id(mask), site.mask)
-        if key not in found:
-            found[key] = [] if mask is None else _spans_in(mask, site.mask, num_tokens)
-        if not found[key]:
-            causal_sites.add(site.module)
-        elif spans and spans != found[key]:
-            raise UnsupportedError("media: the layers let different spans of tokens see each other")
-        else:
-            spans = found[key]
-    return Bidirectional(spans, frozenset(causal_sites))
+        if key not in known:
+            known[key] = [] if mask is None else _spans_in(mask, site.mask, num_tokens)
+        found.append(known[key])
+    return found
 
 
 def _mask_of(site: Site, masks: object, config: Any) -> RecordedMask | None:

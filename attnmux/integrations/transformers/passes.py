@@ -3,7 +3,7 @@
 Its state travels in a context variable, because not every model hands unknown keywords down to its layers.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -56,7 +56,6 @@ class Pass:
         fills_cross: Whether the pass only stores the encoder's keys and values.
         tree_masks: In a step with trees of draft tokens, the custom mask that stands in for each pattern.
         edit_decoder_inputs: Changes the keywords with which a multimodal model calls its text decoder.
-        causal_sites: The attention modules that ignore the step's bidirectional spans.
         compressed_kv: The latents that the running MLA layer has just expanded.
         mixer_batches: How the recurrent layers cut the rows. The first of them works it out.
     """
@@ -70,7 +69,6 @@ class Pass:
     fills_cross: bool = False
     tree_masks: dict[MaskPattern, Tensor] | None = None
     edit_decoder_inputs: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    causal_sites: Collection[nn.Module] = ()
     compressed_kv: Tensor | None = None
     mixer_batches: Any = None
 

@@ -271,7 +271,6 @@ class Runner:
                 running.shift_positions(trees.shifts)
             if feed is not None:
                 running.edit_decoder_inputs = feed.edit_decoder_inputs
-                running.causal_sites = feed.causal_sites
                 running.shift_positions(feed.shifts)
             output = self._decode(running, rows.batch, kept.moved(rows.places))
         if feed is not None:

@@ -44,6 +44,7 @@ class Site:
         mask: Which keys a query sees.
         kv_source: The index of the earlier site whose keys and values this one attends over, or None for its own.
         latent: How its keys and values follow from a latent, or None if they are cached as they are.
+        ignores_spans: Whether it stays causal within the bidirectional spans of a picture.
     """
 
     module: Any
@@ -57,6 +58,7 @@ class Site:
     mask: MaskPattern
     kv_source: int | None = None
     latent: Latent | None = None
+    ignores_spans: bool = False
 
 
 @dataclass
