@@ -24,32 +24,48 @@ class BidirectionalSpans(NamedTuple):
     start: Ints
     end: Ints
 
-    def as_triples(self) -> list[tuple[int, int, int]]:
-        """Each span's row, start and end."""
-        return list(zip(self.row.tolist(), self.start.tolist(), self.end.tolist(), strict=True))
+
+class RowSpan(NamedTuple):
+    """One of the caller's spans, which may lie anywhere in its row's request."""
+
+    row: int
+    start: int
+    end: int
 
 
-def read_spans(given: object, cached: Ints, totals: Ints) -> BidirectionalSpans | None:
-    """Checks the caller's spans, and keeps those that the step touches. It gives None if there are none.
+def read_spans(given: object, num_rows: int) -> list[RowSpan]:
+    """Checks the caller's spans, and lists them by row and then by start.
 
     Raises:
-        InvalidInputError: The spans are malformed or overlap, or a row begins or ends inside one.
+        InvalidInputError: The spans are malformed or overlap.
     """
-    if not isinstance(given, Sequence) or len(given) != len(cached):
-        raise InvalidInputError(f"{_NAME} must have a list for each of the {len(cached)} rows, got {given!r:.80}")
-    touched = []
+    if not isinstance(given, Sequence) or len(given) != num_rows:
+        raise InvalidInputError(f"{_NAME} must have a list for each of the {num_rows} rows, got {given!r:.80}")
+    result = []
     for row, spans in enumerate(given):
         if spans is None or (isinstance(spans, Sequence) and not spans):
             continue
-        for start, end in _read_row(spans, row):
-            if max(start, cached[row]) >= min(end, totals[row]):
-                continue
-            if start < cached[row] or end > totals[row]:
-                raise InvalidInputError(
-                    f"row {row} brings positions {cached[row]} to {totals[row]}, which cut the bidirectional span "
-                    f"({start}, {end}); a span must be fed in one step"
-                )
-            touched.append((row, start, end))
+        result += [RowSpan(row, start, end) for start, end in _read_row(spans, row)]
+    return result
+
+
+def spans_of_step(spans: list[RowSpan], cached: Ints, totals: Ints) -> BidirectionalSpans | None:
+    """Keeps the spans that hold new tokens, and gives None if there are none.
+
+    Raises:
+        InvalidInputError: A row begins or ends inside a span.
+    """
+    touched = []
+    for span in spans:
+        row, start, end = span
+        if max(start, cached[row]) >= min(end, totals[row]):
+            continue
+        if start < cached[row] or end > totals[row]:
+            raise InvalidInputError(
+                f"row {row} brings positions {cached[row]} to {totals[row]}, which cut the bidirectional span "
+                f"({start}, {end}); a span must be fed in one step"
+            )
+        touched.append(span)
     if not touched:
         return None
     return BidirectionalSpans(*np.array(touched, np.int64).T.copy())

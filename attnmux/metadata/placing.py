@@ -9,7 +9,7 @@ from attnmux.kvcache.config import CacheType
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.metadata.batch import Batch
-from attnmux.metadata.bidirectional import read_spans
+from attnmux.metadata.bidirectional import read_spans, spans_of_step
 from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.rows import Rows
 
@@ -105,7 +105,8 @@ def _mark_bidirectional(core: MetadataCore, rows: Rows, spans: object) -> None:
         return
     if rows.cross:
         raise InvalidInputError("bidirectional_spans belong to self attention, but this step has seq_lens_kv")
-    rows.bidirectional = read_spans(spans, rows.cached, rows.totals)
+    rows.given_spans = read_spans(spans, rows.count)
+    rows.bidirectional = spans_of_step(rows.given_spans, rows.cached, rows.totals)
     if rows.bidirectional is not None and core.placement is not None:
         raise UnsupportedError("a context that is split across ranks cannot have bidirectional_spans")
 

@@ -8,7 +8,7 @@ import numpy as np
 from attnmux.arrays import Ints, as_int, as_ints, indptr, padded, ranges, zero_padded
 from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
-from attnmux.metadata.bidirectional import BidirectionalSpans
+from attnmux.metadata.bidirectional import BidirectionalSpans, RowSpan
 from attnmux.parallel.placement import Placement, Shard, Spans
 
 
@@ -46,6 +46,7 @@ class Rows:
         shard: Where this rank stores each row, if contexts are split across ranks.
         prompt_lens: Each row's whole context length, if it is given and the mapping has a `cp_config`.
         bidirectional: The spans whose tokens see each other in both directions, or None if the step has none.
+        given_spans: All such spans that the caller has named, also those before or after the step's tokens.
     """
 
     def __init__(self, seq_lens: object, seq_lens_kv: object, num_contexts: object, num_queries: object) -> None:
@@ -68,6 +69,7 @@ class Rows:
         self.shard: Shard | None = None
         self.prompt_lens: Ints | None = None
         self.bidirectional: BidirectionalSpans | None = None
+        self.given_spans: list[RowSpan] = []
         self.any_batch = False
 
     def place(self, cached: Ints) -> None:

@@ -115,8 +115,8 @@ class StepTransaction:
             if with_cross is not None and cross_manager is not None:
                 check_encoders(manager.core, cross_manager.core, requests, with_cross.seq_lens_kv)
             part.pages = manager.core.transaction(requests, rows.totals[: rows.num_real], rows.slots[: rows.num_real])
-            if rows.bidirectional is not None:
-                part.pages.note_spans(rows.bidirectional.as_triples())
+            if rows.given_spans:
+                part.pages.note_spans(rows.given_spans)
             part.pages.begin()
             state = part.pages.state
             tables = manager.core.tables(part.pages.requests, rows.count)

@@ -137,6 +137,16 @@ def test_wrong_spans_change_nothing(message, spans):
     assert cache.num_tokens(0) == 4
 
 
+def test_a_span_among_reused_tokens_must_have_been_computed_as_one():
+    bench, prompt = Bench("VANILLA", enable_block_reuse=True), list(range(20))
+    bench.cache.admit(0, prompt)
+    bench.step([0], [20])
+    bench.cache.admit(1, prompt)
+    with pytest.raises(InvalidInputError, match="span"), bench.metadata.step([1], [4], bidirectional_spans=[[(2, 9)]]):
+        pass
+    assert bench.cache.num_tokens(1) == 16
+
+
 def test_a_decode_graph_refuses_spans():
     graph = make_metadata(make_cache()).create_cuda_graph_metadata(1, 1)
     with pytest.raises(InvalidInputError, match="max_num_tokens"), graph.step([0], [2], bidirectional_spans=[[(0, 2)]]):
