@@ -20,11 +20,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CHUNK_TOKENS = 512
 
 
-def prepare(processor: Any, image: Image.Image, question: str, **options: Any) -> Any:
+def prepare(processor: Any, image: Image.Image, question: str) -> Any:
     """The processor's tensors for one prompt: its `input_ids`, the pixels, and whatever else the model takes."""
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
-    return processor(text=text, images=[image], return_tensors="pt", **options)
+    return processor(text=text, images=[image], return_tensors="pt")
 
 
 def answer(paged: PagedModel, inputs: Any, max_new_tokens: int, stop: Collection[int]) -> tuple[list[int], int]:

@@ -9,7 +9,6 @@ from tests.integrations.transformers.models import MIXED, NO_SPECIAL_TOKENS, VOC
 # `random_tokens` draws none of these.
 IMAGE, VIDEO, VISION_START, VISION_END = range(VOCAB, VOCAB + 4)
 PICTURE_TOKENS = 9
-_TOKEN_TYPES = {"gemma3": "token_type_ids", "qwen3_vl": "mm_token_type_ids", "qwen2_5_vl": "mm_token_type_ids"}
 
 
 def _settings(family, head_dim):
@@ -36,6 +35,27 @@ def _settings(family, head_dim):
             "mm_tokens_per_image": PICTURE_TOKENS,
             "image_token_index": IMAGE,
         },
+        "gemma4": {  # Only its windowed layers let a picture's tokens see each other.
+            "text_config": {
+                **text,
+                "layer_types": MIXED,
+                "sliding_window": 7,
+                "global_head_dim": head_dim,
+                "hidden_size_per_layer_input": 8,
+                "vocab_size_per_layer_input": VOCAB + 4,
+                "use_bidirectional_attention": "vision",
+            },
+            "vision_config": {
+                **tower,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 2,
+                "head_dim": 16,
+                "pooling_kernel_size": 2,
+                "position_embedding_size": 6,
+            },
+            "image_token_id": IMAGE,
+        },
         "llava": {
             "text_config": {**text, "model_type": "llama"},
             "vision_config": {**square, "model_type": "clip_vision_model"},
@@ -44,6 +64,18 @@ def _settings(family, head_dim):
         "qwen3_vl": {
             "text_config": {**text, "rope_parameters": {**rope, "mrope_interleaved": True}},
             "vision_config": {**patches, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+            "image_token_id": IMAGE,
+            **markers,
+        },
+        "qwen3_5": {
+            "text_config": {
+                **text,
+                "layer_types": ["linear_attention", "full_attention"],
+                **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+                **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+                "rope_parameters": {**rope, "mrope_interleaved": True, "partial_rotary_factor": 1.0},
+            },
+            "vision_config": {**patches, "num_position_embeddings": 16},
             "image_token_id": IMAGE,
             **markers,
         },
@@ -81,11 +113,16 @@ def prompt_with(family, *parts):
             tokens += [VISION_START, *[IMAGE] * PICTURE_TOKENS, VISION_END]
             pictures.append(torch.randn(3, 6, 6, generator=torch.Generator().manual_seed(part)).bfloat16().float())
     media = {"pixel_values": torch.stack(pictures)}
-    if family.startswith("qwen"):  # These take patches of 2 x 2 pixels, and make a token of every four.
-        larger = media["pixel_values"].repeat(1, 1, 2, 2)
-        media = {"pixel_values": larger.reshape(-1, 12), "image_grid_thw": torch.tensor([[1, 6, 6]] * len(pictures))}
-    if family in _TOKEN_TYPES:
-        media[_TOKEN_TYPES[family]] = (torch.tensor([tokens]) == IMAGE).long()
+    # Some models take a picture as 6 x 6 patches of 2 x 2 pixels, and make a token of every four.
+    patches = media["pixel_values"].repeat(1, 1, 2, 2).view(len(pictures), 36, 12)
+    if family.startswith("qwen"):
+        media = {"pixel_values": patches.flatten(0, 1), "image_grid_thw": torch.tensor([[1, 6, 6]] * len(pictures))}
+    if family == "gemma4":
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(len(pictures), -1, -1)
+        media = {"pixel_values": patches, "image_position_ids": places}
+    if family != "llava":
+        name = "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
+        media[name] = (torch.tensor([tokens]) == IMAGE).long()
     return Prompt(tokens, media)
 
 
@@ -98,6 +135,6 @@ def three_prompts(family):
 def vision_logits(reference, tokens, media):
     """The token types of the prompt are continued over the text that follows it."""
     media = dict(media or {})
-    for name in media.keys() & _TOKEN_TYPES.values():
+    for name in media.keys() & {"token_type_ids", "mm_token_type_ids"}:
         media[name] = torch.nn.functional.pad(media[name], (0, len(tokens) - media[name].shape[1]))
     return eager_logits(reference, tokens, **media)
