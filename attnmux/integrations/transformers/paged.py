@@ -118,7 +118,8 @@ class PagedModel(RequestMethods):
         except BaseException:
             self._release()
             raise
-        self._vocab_size: int = self._model.get_input_embeddings().weight.shape[0]
+        decoder = self._model.get_decoder() if self._model.config.is_encoder_decoder else self._model
+        self._vocab_size = _vocab_size(decoder)
 
     @property
     def eager_reason(self) -> str | None:
@@ -243,7 +244,7 @@ class PagedModel(RequestMethods):
             inputs = read_features(sources, model)
             lens = [model.config.max_source_positions] * len(ids)
         else:
-            batch = read_tokens(sources, "sources", self._vocab_size)
+            batch = read_tokens(sources, "sources", _vocab_size(model.get_encoder()))
             ids = batch.ids
             inputs = upload(batch.tokens, model.device)[None]
             lens = batch.lens.tolist()
@@ -371,6 +372,10 @@ class PagedModel(RequestMethods):
         for request_id in ids:
             if request_id not in cross_cache:
                 raise InvalidInputError(f"tokens names request {request_id!r}, which has not been through encode()")
+
+
+def _vocab_size(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
 
 
 def _release(reference: weakref.ref[Attachment]) -> None:

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from inspect import signature
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -104,7 +105,7 @@ class Patches:
         if limit is not None:
             self.length_dependent_ropes.append(module)
             self.replace_forward(module, partial(_rotary_by_row, module.forward, limit))
-        if hasattr(module, "has_relative_attention_bias"):
+        if hasattr(module, "has_relative_attention_bias") and "position_bias" in signature(module.forward).parameters:
             self.hook(module, _skip_dense_bias)
         if vars(module).get("attn_temperature_tuning") and not module.use_rope:
             # The module would take a token's place in the packed batch for its position.
@@ -149,9 +150,17 @@ def _select_kept_tokens(head: nn.Module, args: tuple[Any, ...], kwargs: dict[str
     return (hidden_states.index_select(1, keep), *others), kwargs
 
 
+class _NoBias:
+    """Stands in for T5's dense bias on its way to the attention function."""
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError("some of its layers add their position bias themselves")
+
+
 def _skip_dense_bias(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Given any bias, T5 does not build its own, which is quadratic in the packed length. Our layer reads the table."""
-    return args, {**kwargs, "position_bias": ()}
+    return args, {**kwargs, "position_bias": _NoBias()}
 
 
 def _learned_positions(table: nn.Embedding, *args: object, **kwargs: object) -> Tensor:

@@ -25,8 +25,8 @@ AttentionMaskInterface.register(_WITH_MASKS, RecordedMask)
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "labels", "token_type_ids", "encoder_hidden_states"}
 
 
-# Runs the encoder or the decoder in the given pass, and gives a result for each token.
-_Run: TypeAlias = Callable[[Pass], Tensor]
+# Runs the encoder or the decoder in the given pass and on the given tokens, and gives a result for each token.
+_Run: TypeAlias = Callable[[Pass, Tensor], Tensor]
 
 
 class _Call(NamedTuple):
@@ -47,21 +47,24 @@ def probe(model: Any, patches: Patches) -> Sites:
     vocab_size = model.get_input_embeddings().weight.shape[0]
     tokens = (positions + 5) % vocab_size  # The lowest ids are often special tokens.
 
+    def decode(running: Pass, token_ids: Tensor) -> Tensor:
+        return running.decode(model, token_ids)
+
+    def encode(running: Pass, token_ids: Tensor) -> Tensor:
+        return running.encode(model, _sample_source(model, token_ids))
+
     sites = Sites()
     with recording_masks(patches):
-        sites.decoder = _find_sites(patches, model.get_decoder(), positions, lambda each: each.decode(model, tokens))
+        sites.decoder = _find_sites(patches, model.get_decoder(), decode, tokens, positions)
         if model.config.is_encoder_decoder:
-            source = _sample_source(model, tokens)
             numbered = None if takes_audio(model) else model.get_encoder()
-            sites.encoder = _find_sites(patches, numbered, positions, lambda each: each.encode(model, source))
+            sites.encoder = _find_sites(patches, numbered, encode, tokens, positions)
 
-    # The first and the last of these tokens are alike, position included.
-    repeating = positions % 3
     if not model.config.is_encoder_decoder:
         _find_latents(model, sites.decoder, tokens, positions)
     elif not takes_audio(model):
-        _check_packing(repeating, lambda each: each.encode(model, tokens[repeating][None]))
-    sites.host_sync = _check_packing(repeating, partial(Pass.decode, model=model, tokens=tokens[repeating]))
+        _check_packing(encode, tokens, positions)
+    sites.host_sync = _check_packing(decode, tokens, positions)
     return sites
 
 
@@ -104,13 +107,13 @@ def _sample_source(model: Any, tokens: Tensor) -> Tensor:
     return tokens[None]
 
 
-def _find_sites(patches: Patches, stack: nn.Module | None, positions: Tensor, run: _Run) -> list[Site]:
+def _find_sites(patches: Patches, stack: nn.Module | None, run: _Run, tokens: Tensor, positions: Tensor) -> list[Site]:
     """Records an encoder's or a decoder's sites, and checks that it takes positions as it would number its tokens."""
-    with_own_positions = run(Pass(_recording_into([]), positions=None))
+    with_own_positions = run(Pass(_recording_into([]), positions=None), tokens)
     if stack is not None:
         patches.use_packed_positions(stack)
     calls: list[_Call] = []
-    if _differ(run(Pass(_recording_into(calls), positions)), with_own_positions):
+    if _differ(run(Pass(_recording_into(calls), positions), tokens), with_own_positions):
         raise UnsupportedError("its positions do not count from 0")
     return [call.site for call in calls]
 
@@ -206,24 +209,37 @@ def own_value(query: Tensor, value: Tensor) -> Tensor:
     return grouped.flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def _check_packing(positions: Tensor, run: _Run) -> str | None:
+def _check_packing(run: _Run, tokens: Tensor, positions: Tensor) -> str | None:
     """Checks that tokens meet only in attention, and gives the first operation that waits for the device, if any.
 
-    The first and the last token are alike, position included, so without attention nothing may tell them apart. That
-    exposes recurrent and convolutional layers, layers that attend on their own, and ignored `position_ids`.
+    The last token is made the same as the first, position included, so without attention nothing may tell them apart.
+    That exposes recurrent and convolutional layers, layers that attend on their own, and ignored `position_ids`.
     """
+    first_one_again = positions % 3
+    packed_tokens = tokens[first_one_again]
+    watch = SyncWatch()
+    with torch.inference_mode(False), watch:
+        results = _without_attention(run, packed_tokens, first_one_again)
+    if not any(_differ(result[0], result[-1]) for result in results):
+        return watch.found
+
+    # If the last token does not depend on those in the middle, then its place in the batch has told it apart.
+    with_other_middle = _without_attention(run, tokens[torch.zeros_like(positions)], first_one_again)
+    if any(_differ(old[-1], new[-1]) for old, new in zip(results, with_other_middle, strict=True)):
+        raise UnsupportedError("it mixes tokens outside the attention interface")
+    raise UnsupportedError("it ignores position_ids")
+
+
+def _without_attention(run: _Run, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+    """Every layer's queries, keys and values and then the result, each by token, when a token sees only itself."""
     by_token: list[Tensor] = []
 
     def layer(current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: object, **keywords: object) -> Tensor:
         by_token.extend(tensor[0].transpose(0, 1) for tensor in (query, key, value))
         return own_value(query, value)
 
-    watch = SyncWatch()
-    with torch.inference_mode(False), watch:
-        by_token.append(run(Pass(lambda module: layer, positions)))
-    if any(_differ(tensor[0], tensor[-1]) for tensor in by_token):
-        raise UnsupportedError("it mixes tokens outside the attention interface, or ignores position_ids")
-    return watch.found
+    result = run(Pass(lambda module: layer, positions), tokens)
+    return [*by_token, result]
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

@@ -39,6 +39,8 @@ def fingerprint(model):
         ("roberta", {"is_decoder": True}, "RobertaForCausalLM.*count from 0"),
         ("doge", {"num_key_value_heads": 2}, "DogeForCausalLM.*compute with the attention mask themselves"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "Gemma3ForCausalLM.*not causal"),
+        ("umt5", {"num_layers": 1, "vocab_size": 32}, "UMT5ForConditionalGeneration.*takes position_bias"),
+        ("longt5", {"num_layers": 1, "vocab_size": 32}, "LongT5ForConditionalGeneration.*position bias themselves"),
         ("m2m_100", {"decoder_layers": 1}, "M2M100ForConditionalGeneration.*ignores position_ids"),
     ],
 )
