@@ -102,6 +102,16 @@ def test_ingest_and_a_prefix_that_ends_inside_a_chunk(family):
         assert_logits(paged.step({2: other[20:]}), expected_other[-1:])
 
 
+def test_a_shared_system_prompt_is_reused_from_the_third_question_on():
+    model = tiny_model(QWEN)
+    prompts = [random_tokens(18) + random_tokens(11, seed) for seed in (1, 2, 3)]
+    expected = [eager_logits(model, prompt)[-1:] for prompt in prompts]
+    with PagedModel(model, max_tokens=256, tokens_per_block=4, enable_block_reuse=True, max_draft_tokens=2) as paged:
+        for request, num_cached in enumerate([0, 0, 16]):
+            assert paged.admit(request, prompts[request]) == num_cached
+            assert_logits(paged.step({request: prompts[request][num_cached:]}), expected[request])
+
+
 @pytest.mark.parametrize("family", [QWEN, "lfm2", "nemotron_h", "mamba"])
 def test_rejected_drafts_are_rewound(family, graphs_on_cpu):
     model, tokens = tiny_model(family), random_tokens(24)
@@ -173,6 +183,11 @@ def test_star_is_refused():
     mapping = Mapping(cp_config={"cp_type": "star_attention", "block_size": 8})
     with pytest.raises(UnsupportedError, match="recurrent"):
         PagedModel(tiny_model("lfm2"), "STAR", 256, mapping)
+
+
+def test_a_speculation_tree_is_refused():
+    with PagedModel(tiny_model("lfm2"), max_tokens=64) as paged, pytest.raises(UnsupportedError, match="recurrent"):
+        paged.step({0: [1, 2, 3]}, trees={0: [-1, 0, 0]})
 
 
 def test_a_mixer_that_cannot_decode_is_refused():
