@@ -107,7 +107,7 @@ def find_shared_prefixes(group: Group, table: PageTable, params: PlanParams) -> 
         return None
 
     search = _Search(table.host, starts, first_pages, _shareable_pages(segments, params), _joints_of(table))
-    levels = []
+    levels: list[_Level] = []
     while len(levels) < _LEVELS and (level := search.next_level()):
         levels.append(level)
     if not levels:
