@@ -6,7 +6,6 @@ the facts. Every change runs under `Ledger.atomically`, which derives them anew 
 """
 
 import itertools
-from array import array
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -165,9 +164,8 @@ class Ledger:
         if last is not None and types == last.types and given == last.requests.ids:
             return last.requests  # A decode batch rarely changes.
         ids = as_distinct_ids(given, types)
-        records = list(map(self.records.get, ids, itertools.repeat(0)))
-        requests = Requests(ids, np.frombuffer(array("q", records), np.int64))
-        if all(records):
+        requests = Requests(ids, np.fromiter(map(self.records.get, ids, itertools.repeat(0)), np.int64, len(ids)))
+        if np.count_nonzero(requests.records) == len(ids):
             self._last_lookup = _Lookup(types, requests)
         elif known:
             raise _unknown(ids[requests.records.argmin()])

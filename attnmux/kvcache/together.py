@@ -30,8 +30,9 @@ def catch_up(ledger: Ledger, prefixes: PrefixIndex, requests: Requests) -> dict[
         if trail is None:
             continue
         writer = writers.setdefault(trail.next_key(), trail)
-        if writer is not trail and not _has_begun(ledger, record):
+        if writer is not trail and not _has_begun(ledger, record) and not _waited_in_vain(trail):
             waiting.add(record)
+            trail.awaited = writer
             if ledger.states is not None:
                 writer.branches |= {_common_length(writer, trail)}
     return {request_id: int(ledger.tokens[record]) for request_id, record in records.items() if record not in waiting}
@@ -78,7 +79,13 @@ def _take_new_pages(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId
     if all(group.window or key in group.pool.published for group in ledger.groups):
         hit = prefixes.match(trail)
         if hit.length > ledger.tokens[record]:
+            hit.trail.awaited = None
             prefixes.start(request_id, hit)
+
+
+def _waited_in_vain(trail: Trail) -> bool:
+    """Whether the page that a request waited for has been computed, yet did not help it. It must not queue again."""
+    return trail.awaited is not None and len(trail.awaited.digests) > len(trail.digests)
 
 
 def _has_begun(ledger: Ledger, record: int) -> bool:

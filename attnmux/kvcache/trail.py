@@ -28,6 +28,7 @@ class Trail:
             anything else that shapes the request's keys and that no step reports.
         branches: The positions at which other prompts are known to part from this one.
         last_snapshot: The key of the latest recurrent state that it has offered past the end of its prompt.
+        awaited: The trail of the request that was to compute its next page when it last waited; see `together.py`.
     """
 
     prompt: Prompt
@@ -38,6 +39,7 @@ class Trail:
     publishes: bool = True
     branches: frozenset[int] = frozenset()
     last_snapshot: bytes = b""
+    awaited: "Trail | None" = None
 
     @classmethod
     def of(cls, prompt: Prompt, token_ids: Ints, page_size: int) -> Self:

@@ -7,15 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 
 import attnmux
+from attnmux.kvcache.states import ZERO_SLOT
 from tests.kvcache.interrupts import Interrupt, interrupt_after
 
 LAYERS = 2
+PROMPTS = ([0] * 14, [0] * 6 + [1] * 8, [1, 0] * 7)  # few, so that prefixes meet
+seeds = st.integers(0, 2**16).map(np.random.default_rng)
 
 
 def key_after(*inputs):
     return zlib.crc32(repr(inputs).encode()) % 2**22 + 1  # exact in float32
+
+
+def state_after(state, keys):
+    """The machine's recurrent layer folds in each token's first key."""
+    for key in keys:
+        state = key_after(int(state), key[0])
+    return state
 
 
 class Way(NamedTuple):
@@ -101,7 +112,8 @@ class CheckedCalls:
 
     def snapshot(self):
         tables = [self.cache.get_batch_cache_indices(self.ready(), layer) for layer in range(LAYERS)]
-        return tables, [self.cache.get_num_free_blocks(layer) for layer in range(LAYERS)]
+        free_pages = [self.cache.get_num_free_blocks(layer) for layer in range(LAYERS)]
+        return tables, free_pages, self.cache.stats().free_state_slots
 
     def outline(self):
         """What shows whether an interrupted call has happened."""
@@ -142,6 +154,19 @@ class CheckedCalls:
             k = torch.tensor([key[i] for key in keys], dtype=torch.float32).view(-1, 1)
             layer(k * 0, k, -k, metadata, attention_window_size=window, **options)
 
+    def write_states(self, keys, lens):
+        """Like a real layer, it reads each row's state only after the earlier rows have written theirs."""
+        slots = self.metadata.state_slots
+        checkpoints = slots.checkpoints() if self.writes_checkpoints else []
+        for row, count in enumerate(lens):
+            new_keys, keys = keys[:count], keys[count:]
+            state = self.states[slots.read[row]]
+            self.states[slots.write[row]] = state_after(state, new_keys)
+            for checkpoint in checkpoints:
+                if checkpoint.row == row:
+                    assert 0 < checkpoint.num_tokens < count
+                    self.states[checkpoint.slot] = state_after(state, new_keys[: checkpoint.num_tokens])
+
     def grown(self, names, lens, rng, way):
         after, keys = {}, []
         for name, count in zip(names, lens, strict=True):
@@ -161,10 +186,12 @@ class CheckedCalls:
         assert False not in verdicts or 0 not in way.layers
         return False
 
-    def run_step(self, names, lens, keys, way, **options):
+    def run_step(self, names, lens, keys, way, spans=None, **options):
         def step():
-            with self.metadata.step(names, lens):
+            with self.metadata.step(names, lens, bidirectional_spans=spans):
                 self.write(keys, self.metadata, way, **options)
+                if self.states is not None:
+                    self.write_states(keys, lens)
 
         if not self.cache.can_step(names, lens):
             assert not self.attempt(step)
@@ -172,11 +199,23 @@ class CheckedCalls:
         return not self.is_refused(names, way, lambda: self.call(step))
 
     def refusals(self, request, count):
-        """Only a rewind beyond `max_rewind_tokens` may be refused."""
-        deep = any(self.windows) and request.peak - (len(request.tokens) - count) > self.max_rewind
-        return [attnmux.InvalidInputError] * deep
+        """Only a rewind beyond `max_rewind_tokens` may be refused, or one to a state that was never stored."""
+        length = len(request.tokens) - count
+        deep = request.peak - length > self.max_rewind
+        if self.states is None:
+            return [attnmux.InvalidInputError] * (deep and any(self.windows))
+        return [attnmux.InvalidInputError] * (deep or length < request.reused or not self.writes_checkpoints)
+
+    def holds_states(self, name, keys):
+        ledger = self.cache._ledger
+        history = ledger.states.histories[ledger.records[name]].tolist()
+        assert self.states[ZERO_SLOT] == 0 and not any(history[len(keys) :])
+        kept = [back for back, slot in enumerate(history) if back == 0 or slot != ZERO_SLOT]
+        return all(self.states[history[back]] == state_after(0, keys[: len(keys) - back]) for back in kept)
 
     def holds(self, name, keys):
+        if self.states is not None and not self.holds_states(name, keys):
+            return False
         t = np.arange(len(keys))
         for layer, (window, pool) in enumerate(zip(self.windows, self.pools, strict=True)):
             (pages,) = self.cache.get_batch_cache_indices([name], layer)

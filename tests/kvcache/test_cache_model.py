@@ -2,7 +2,7 @@
 
 A token's key in the first layer is a hash of the weights, its namespace and its whole prefix. Its key in the second is
 a hash of what the first layer did for it and for every earlier token. So a page shows if it is served to the wrong
-request, under the wrong rule, or after a layer was skipped.
+request, under the wrong rule, or after a layer was skipped. Its recurrent state is a hash of its first keys.
 `ATTNMUX_MODEL_RUNS=2000 pytest tests/kvcache/test_cache_model.py` runs it for longer.
 """
 
@@ -17,20 +17,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import attnmux
-from tests.helpers import make_cache, make_metadata
-from tests.kvcache.cache_model import LAYERS, CheckedCalls, Request, Way, keys_of
+from tests.helpers import make_metadata
+from tests.kvcache.cache_model import LAYERS, PROMPTS, CheckedCalls, Request, Way, keys_of, seeds
+from tests.kvcache.prompt_rules import PromptRules
 
 pytestmark = pytest.mark.usefixtures("torch_modes_restored")
-
-PROMPTS = ([0] * 14, [0] * 6 + [1] * 8, [1, 0] * 7)  # few, so that prefixes meet
-seeds = st.integers(0, 2**16).map(np.random.default_rng)
 
 
 class Failure(Exception):
     pass
 
 
-class CacheMachine(CheckedCalls, RuleBasedStateMachine):
+class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
     @initialize(
         reuse=st.sampled_from([True, True, False]),
         windows=st.sampled_from([(None, None), (None, None), (4, None), (3, 3), (1, 6)]),
@@ -38,12 +36,20 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
         max_rewind=st.sampled_from([0, 4]),
         page=st.sampled_from([2, 3, 4, 1]),
         tokens=st.sampled_from([48, 24]),
+        state=st.sampled_from([None, None, "with checkpoints", "with checkpoints", "without"]),
     )
-    def build(self, reuse, windows, sinks, max_rewind, page, tokens):
+    def build(self, reuse, windows, sinks, max_rewind, page, tokens, state):
         options = {"max_attention_window": windows, "sink_token_length": sinks, "max_rewind_tokens": max_rewind}
-        self.cache = make_cache(
-            tokens, page=page, layers=LAYERS, kv_heads=1, size=1, enable_block_reuse=reuse, **options
+        config = attnmux.KvCacheConfig(
+            max_tokens=tokens, enable_block_reuse=reuse, max_state_slots=tokens // 6 * (max_rewind + 1), **options
         )
+        shape = {"num_layers": LAYERS, "num_kv_heads": 1, "head_dim": 1, "tokens_per_block": page}
+        state_shapes = [{"hash": ((), torch.int64)} if state else None]
+        self.cache = attnmux.KVCacheManager(
+            config, **shape, dtype=torch.float32, device="cpu", state_shapes=state_shapes
+        )
+        self.states = self.cache.get_state_buffers(0)["hash"].numpy() if state else None
+        self.writes_checkpoints = state == "with checkpoints"
         self.reuse, self.windows, self.sinks, self.max_rewind, self.page = reuse, windows, sinks, max_rewind, page
         self.pools = [self.cache.get_buffers(i).numpy()[..., 0, 0] for i in range(LAYERS)]
         self.metadata = make_metadata(self.cache)
@@ -71,16 +77,20 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
             self.advance([name], [len(self.requests[name].ahead)], rng)
 
     def admit_prompt(self, prompt, namespace):
-        request = Request(namespace, ahead=prompt, named=len(prompt))
         promised = self.cache.match_prefix(prompt, namespace=namespace)
-        name = self.add(request)
+        name = self.add(None)
         self.call(lambda: self.cache.admit(name, prompt, namespace=namespace))
+        assert self.cache.num_tokens(name) == promised
+        self.start_from_hit(name, prompt, namespace)
+        return name
+
+    def start_from_hit(self, name, prompt, namespace):
+        self.requests[name] = request = Request(namespace, ahead=prompt, named=len(prompt))
         cached = self.cache.num_tokens(name)
-        assert cached == promised < len(prompt) and cached % self.page == 0 and (self.reuse or not cached)
+        assert cached < len(prompt) and cached % self.page == 0 and (self.reuse or not cached)
         request.append(prompt[:cached], self.way_of_hit(name, namespace, prompt[:cached]))
         request.reused, request.hit_weights = cached, self.way.weights
         assert not cached or request.keys[-1] in self.published
-        return name
 
     def way_of_hit(self, name, namespace, tokens):
         """A rule under which all the layers, with today's weights, give the keys that a request was served."""
@@ -191,10 +201,12 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
         with pytest.raises(Failure if self.cache.can_step(names, lens) else attnmux.OutOfPagesError):  # noqa: SIM117
             with self.metadata.step(names, lens):
                 self.is_refused(names, self.way, lambda: self.write([(-7, -7)] * sum(lens), self.metadata, self.way))
+                if self.states is not None:
+                    self.write_states([(-7, -7)] * sum(lens), lens)
                 raise Failure
         assert self.snapshot() == before and "new" not in self.cache
 
-    @has_ready
+    @precondition(lambda self: self.ready() and self.states is None)
     @rule(rng=seeds, count=st.integers(1, 5))
     def extend(self, rng, count):
         (name,) = self.pick(rng)
@@ -239,7 +251,7 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
         chosen = zip(names, [names[parent] for parent in parents], strict=True)
         self.requests.update({name: self.requests[parent].fork() for name, parent in chosen if name != parent})
 
-    @precondition(lambda self: self.ready() and len(self.requests) < 7)
+    @precondition(lambda self: self.ready() and len(self.requests) < 7 and self.states is None)
     @rule(rng=seeds, stickiness=st.sampled_from([1, 3, 100]))
     def reorder_by_indirection(self, rng, stickiness):
         (name,) = self.pick(rng)
@@ -305,7 +317,10 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
         """The accepted drafts keep the keys that they were given, whatever they saw."""
         drafted = self.requests[name]
         self.abandoned.append(drafted)
-        if not self.attempt(lambda: self.cache.keep_path(name, count, path), *self.refusals(drafted, count)):
+        refusals = self.refusals(drafted, count)
+        if self.states is not None and path != list(range(len(path))):
+            refusals.append(attnmux.UnsupportedError)
+        if not self.attempt(lambda: self.cache.keep_path(name, count, path), *refusals):
             return False
         self.requests[name] = kept = drafted.copy()
         start = len(drafted.tokens) - count
@@ -330,8 +345,10 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
     def evict(self):
         """Takes and spoils every page that the fullest pool calls free."""
         count = self.cache.get_num_free_blocks() * self.page
-        assert self.run_step(["filler"], [count], [(-5, -5)] * count, self.way)
-        self.cache.free("filler")
+        if self.run_step(["filler"], [count], [(-5, -5)] * count, self.way):
+            self.cache.free("filler")
+        else:
+            assert self.states is not None and self.cache.stats().free_state_slots <= self.max_rewind
 
     @precondition(lambda self: self.requests)
     @rule(rng=seeds)
@@ -350,7 +367,7 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
             assert self.cache.num_tokens(name) == len(request.keys)
             if not request.swapped:
                 assert self.holds(name, request.keys)
-        for layer, (tables, free) in enumerate(zip(*self.snapshot(), strict=True)):
+        for layer, (tables, free) in enumerate(zip(*self.snapshot()[:2], strict=True)):
             held = {page for pages in tables for page in pages} - {-1}
             assert len(held) + free == len(self.pools[layer])
 
@@ -370,20 +387,25 @@ class CacheMachine(CheckedCalls, RuleBasedStateMachine):
         if hasattr(self, "requests"):
             for name in list(self.requests):
                 self.drop(name)
-            assert self.cache.stats().used_pages == 0
+            stats = self.cache.stats()
+            assert stats.used_pages == 0 and stats.free_state_slots == stats.total_state_slots
 
 
-@pytest.mark.parametrize("page", [2, 3])
+@pytest.mark.parametrize(("page", "state"), [(2, None), (3, None), (2, "with checkpoints")])
 @pytest.mark.parametrize("windows", [(None, None), (6, None), (4, 3)])
-def test_a_busy_prefix_cache(windows, page):
+def test_a_busy_prefix_cache(windows, page, state):
     """Hypothesis leaves out many rules in each run, so its requests seldom meet in the index. These always do."""
     machine, rng = CacheMachine(), np.random.default_rng(page)
-    machine.build(reuse=True, windows=windows, sinks=0, max_rewind=16, page=page, tokens=96)
+    machine.build(reuse=True, windows=windows, sinks=0, max_rewind=16, page=page, tokens=96, state=state)
     for _ in range(40):
         machine.serve_prompts(rng)
         machine.serve_a_draft(rng)
         machine.contents_are_the_models()
     assert machine.cache.stats().hit_rate > 0.1
+    for _ in range(30):
+        machine.serve_together(rng)
+        machine.serve_media(rng)
+    assert machine.num_caught_up > 10 and machine.hits_past_media > 3
     machine.teardown()
 
 
