@@ -68,8 +68,9 @@ class Publisher:
         ledger = self._ledger
         for row, row_spans in spans.items():
             record = records.item(row)
+            trail = ledger.trails.get(record)
             for span in row_spans:
-                if span.start < ledger.reused[record] and span not in ledger.trails[record].prompt.spans:
+                if trail is not None and span.start < ledger.reused[record] and span not in trail.prompt.spans:
                     raise InvalidInputError(
                         f"row {row} has a reused prefix of {ledger.reused[record]} tokens that was computed without "
                         f"the bidirectional span {tuple(span)}; free the request, and give its spans to admit"

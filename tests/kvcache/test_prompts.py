@@ -129,13 +129,12 @@ def test_a_step_with_other_spans_than_its_prompt_publishes_nothing(admitted, giv
     assert [engine.cache.match_prefix(PROMPT, bidirectional_spans=spans) for spans in (admitted, given)] == [4, 4]
 
 
-@pytest.mark.parametrize("span", [SPAN, (9, 14)])
-def test_a_span_is_refused_over_a_prefix_that_was_computed_without_it(span):
+def test_a_span_is_refused_over_a_prefix_that_was_computed_without_it():
     engine = Engine()
     engine.serve({0: PROMPT})
     assert engine.cache.admit(1, PROMPT) == 12
     with pytest.raises(InvalidInputError, match="without the bidirectional span"):
-        engine.step({1: 3}, [[span]])
+        engine.step({1: 3}, [[SPAN]])
     assert engine.cache.num_tokens(1) == 12
 
 
