@@ -10,7 +10,6 @@ from attnmux.configs.reader import Fields, positive_number
 from attnmux.errors import InvalidInputError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_MLA_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
 
 
 class LayerShape(NamedTuple):
@@ -35,26 +34,18 @@ class AttentionShapes(NamedTuple):
     """What decides the kernels that a model needs.
 
     Attributes:
-        num_heads: The number of query heads.
-        num_kv_heads: The number of key and value heads.
-        head_dim: The size of a head. Under MLA it is that of the context phase.
+        layers: The kinds of attention layer, each once.
         dtype: The model's dtype, or None if the configuration does not say.
-        windows: The windows in use, each once. None stands for layers that see everything.
         logits_soft_cap: The cap on the logits, or None.
         alibi: Whether the model has ALiBi's bias.
         mla: The keywords of `MLAParams`, or None.
-        layers: The kinds of attention layer, each once.
     """
 
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[LayerShape, ...]
     dtype: torch.dtype | None
-    windows: tuple[int | None, ...]
     logits_soft_cap: float | None
     alibi: bool
     mla: dict[str, int | None] | None
-    layers: tuple[LayerShape, ...]
 
 
 def attention_shapes(source: Any) -> AttentionShapes:
@@ -64,29 +55,23 @@ def attention_shapes(source: Any) -> AttentionShapes:
         InvalidInputError: The configuration cannot be read, or a size is missing or makes no sense.
     """
     fields = read_with_defaults(source)
-    num_heads = positive_number(fields, "num_attention_heads")
-    if "kv_lora_rank" in fields:
-        mla = {name: positive_number(fields, name) for name in _MLA_SIZES}
-        mla["qk_rope_head_dim"] = _rope_head_dim(fields)
-        mla["q_lora_rank"] = fields.get("q_lora_rank")
-        head_dim = mla["qk_nope_head_dim"] + mla["qk_rope_head_dim"]
-    else:
-        mla = None
-        head_dim = head_dim_of(fields)
     soft_cap = None
     if fields.get("attn_logit_softcapping"):
         soft_cap = positive_number(fields, "attn_logit_softcapping")
     return AttentionShapes(
-        num_heads=num_heads,
-        num_kv_heads=_num_kv_heads(fields, num_heads),
-        head_dim=head_dim,
+        layers=_layer_shapes(fields),
         dtype=_dtype(fields),
-        windows=tuple(sorted({shape.window for shape in _layer_shapes(fields)}, key=bool)),
         logits_soft_cap=soft_cap,
         alibi=fields.get("alibi", False),
-        mla=mla,
-        layers=_layer_shapes(fields),
+        mla=_mla_sizes(fields),
     )
+
+
+def _mla_sizes(fields: Fields) -> dict[str, int | None] | None:
+    if "kv_lora_rank" not in fields:
+        return None
+    sizes = {name: positive_number(fields, name) for name in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")}
+    return sizes | {"qk_rope_head_dim": _rope_head_dim(fields), "q_lora_rank": fields.get("q_lora_rank")}
 
 
 def _layer_shapes(fields: Fields) -> tuple[LayerShape, ...]:

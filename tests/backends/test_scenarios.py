@@ -50,10 +50,9 @@ def refuses(backend, layer, scenario, device):
     if backend == "HOPPER":
         return (
             scenario.dtype == torch.float32
-            or layer.head_dim not in (64, 128, 256)
+            or layer.cache_shape[1:] not in [(64, 64), (128, 128), (192, 128), (256, 256)]
             or layer.cache_dtype(scenario.dtype) == torch.int8
             or position in ("alibi", "relative")
-            or layer.v_head_dim
             or layer.mla  # Each scenario of MLA has the generation phase.
         )
     if backend == "VANILLA":

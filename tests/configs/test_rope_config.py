@@ -163,7 +163,7 @@ def test_a_second_theta_for_unknown_layers_is_refused():
 @pytest.mark.parametrize("fields", [{"model_type": "jetmoe"}, {"model_type": "zamba2", "use_mem_rope": True}])
 def test_a_head_size_under_another_name(fields):
     config = as_object(fields)
-    assert RopeParams.from_config(config).dim == attention_shapes(config).head_dim == config.head_dim
+    assert RopeParams.from_config(config).dim == attention_shapes(config).layers[0].head_dim == config.head_dim
 
 
 @pytest.mark.parametrize("family", WITH_USUAL_THETA)
@@ -286,7 +286,11 @@ def test_rope_that_cannot_be_read_names_its_cause(fields, error, cause):
     ],
 )
 def test_attention_shapes(fields, expected):
-    assert attention_shapes(fields)[:6] == attention_shapes(as_object(fields))[:6] == expected
+    heads, kv_heads, head_dim, dtype, windows, soft_cap = expected
+    for shapes in (attention_shapes(fields), attention_shapes(as_object(fields))):
+        assert {layer[:3] for layer in shapes.layers} == {(heads, kv_heads, head_dim)}
+        assert {layer.window for layer in shapes.layers} == set(windows)
+        assert (shapes.dtype, shapes.logits_soft_cap) == (dtype, soft_cap)
 
 
 def block(group):
