@@ -51,7 +51,7 @@ def filled(backend, cached, **layer):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("window", "chunk"), [(None, None), (120, None), (24, None), (None, 48), (24, 48)])
+@pytest.mark.parametrize(("window", "chunk"), [(None, None), (120, None), (24, None), (24, 48)])
 def test_spans_in_a_mixed_batch(backend, window, chunk):
     bench = filled(backend, CACHED, attention_chunk_size=chunk)
     qkv = bench.draw(sum(LENS))

@@ -17,7 +17,7 @@ V_SCALES = [0.75, 0.013]
 NEOX = PositionalEmbeddingParams("rope_gpt_neox", RopeParams(8))
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", pytest.param("triton", marks=[pytest.mark.gpu] * torch.cuda.is_available())])
 def device(request, monkeypatch):
     """Runs a test with each of the two cache writes. Without a GPU, Triton's runs in its interpreter."""
     if request.param == "torch":
