@@ -19,6 +19,17 @@ class MaskPattern(NamedTuple):
     window: int | None = None
     chunk: int | None = None
 
+    def rows(self, first_query: int, num_keys: int) -> Tensor:
+        """The boolean `[queries, keys]` mask, on the CPU, of the tokens from `first_query` up to `num_keys`."""
+        keys = torch.arange(num_keys, device="cpu")
+        queries = keys[first_query:, None]
+        visible = (keys <= queries) | (not self.causal)
+        if self.window is not None:
+            visible &= keys > queries - self.window
+        if self.chunk is not None:
+            visible &= keys // self.chunk == queries // self.chunk
+        return visible
+
 
 class _TensorUseError(UnsupportedError, AttributeError):
     """A refusal if the model needs a tensor's attribute, and a plain no if it only asks with `hasattr`."""
@@ -73,14 +84,10 @@ class RecordedMask:
         first_query = max((size or 0) - 2, 0)
         num_keys = first_query + _SAMPLE_QUERIES
         actual = self.rows(first_query, _SAMPLE_QUERIES, num_keys).cpu()
-        keys = torch.arange(num_keys, device="cpu")
-        queries = keys[first_query:, None]
-        causal = keys <= queries
-        candidates = {MaskPattern(causal=True): causal, MaskPattern(causal=False): torch.ones_like(causal)}
+        candidates = [MaskPattern(causal=True), MaskPattern(causal=False)]
         if size:
-            candidates[MaskPattern(causal=True, window=size)] = causal & (keys > queries - size)
-            candidates[MaskPattern(causal=True, chunk=size)] = causal & (keys // size == queries // size)
-        for pattern, expected in candidates.items():
-            if torch.equal(actual, expected):
+            candidates += [MaskPattern(causal=True, window=size), MaskPattern(causal=True, chunk=size)]
+        for pattern in candidates:
+            if torch.equal(actual, pattern.rows(first_query, num_keys)):
                 return pattern
         raise UnsupportedError("its mask is not causal, windowed, chunked or full")

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.latent import recognise_latent
 from attnmux.integrations.transformers.masks import MaskPattern, RecordedMask
-from attnmux.integrations.transformers.passes import Pass, SiteLayer, attention
+from attnmux.integrations.transformers.passes import Pass, attention
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
 from attnmux.integrations.transformers.sites import Latent, Site, Sites
 from attnmux.integrations.transformers.syncs import SyncWatch
@@ -24,6 +24,8 @@ AttentionMaskInterface.register(_WITH_MASKS, RecordedMask)
 # These tensors may reach the attention function. Each is either honoured or says nothing about attention.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "labels", "token_type_ids", "encoder_hidden_states"}
 
+
+_OWN_MASK = "it builds an attention mask or bias of its own"
 
 # Runs the encoder or the decoder in the given pass and on the given tokens, and gives a result for each token.
 _Run: TypeAlias = Callable[[Pass, Tensor], Tensor]
@@ -109,17 +111,48 @@ def _sample_source(model: Any, tokens: Tensor) -> Tensor:
 
 def _find_sites(patches: Patches, stack: nn.Module | None, run: _Run, tokens: Tensor, positions: Tensor) -> list[Site]:
     """Records an encoder's or a decoder's sites, and checks that it takes positions as it would number its tokens."""
-    with_own_positions = run(Pass(_recording_into([]), positions=None), tokens)
+    masks: list[object] = []
+
+    def note_mask(current: Pass, query: Tensor, key: Tensor, value: Tensor, mask: object, **keywords: object) -> Tensor:
+        _check_call(query, key, keywords)
+        masks.append(mask)
+        return own_value(query, value)
+
+    with_own_positions = run(Pass(lambda module: note_mask, positions=None), tokens)
     if stack is not None:
         patches.use_packed_positions(stack)
+
+    # A multimodal model's masks may be defined only for the tokens at hand, so its text decoder must make its own.
     calls: list[_Call] = []
-    if _differ(run(Pass(_recording_into(calls), positions), tokens), with_own_positions):
+    recording = Pass(lambda module: partial(_record, calls, module), positions, edit_decoder_inputs=_without_mask)
+    if _differ(run(recording, tokens), with_own_positions):
         raise UnsupportedError("its positions do not count from 0")
-    return [call.site for call in calls]
+    sites = [call.site for call in calls]
+    if patches.text_decoder is not None:
+        _check_text_masks(sites, masks, len(tokens))
+    return sites
 
 
-def _recording_into(calls: list[_Call]) -> Callable[[nn.Module], SiteLayer]:
-    return lambda module: partial(_record, calls, module)
+def _without_mask(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {**keywords, "attention_mask": None}
+
+
+def _check_text_masks(sites: list[Site], masks: list[object], num_tokens: int) -> None:
+    """Checks that a multimodal model masks plain text as its text decoder would."""
+    for site, mask in zip(sites, masks, strict=True):
+        if isinstance(mask, RecordedMask):
+            if not torch.equal(mask.rows(0, num_tokens, num_tokens).cpu(), site.mask.rows(0, num_tokens)):
+                raise UnsupportedError("it lets a prompt's text see later tokens, so its keys cannot be cached")
+        elif mask is not None:
+            raise UnsupportedError(_OWN_MASK)
+
+
+def _check_call(query: Tensor, key: Tensor, keywords: dict[str, Any]) -> None:
+    unknown = unknown_tensors(keywords)
+    if unknown:
+        raise UnsupportedError(f"its attention takes {', '.join(unknown)}")
+    if key.shape[2] not in (1, query.shape[2]):  # Cross attention is shown one key.
+        raise UnsupportedError("its attention has other keys than its tokens' own")
 
 
 def _record(
@@ -132,11 +165,6 @@ def _record(
     mask: Any,
     **keywords: Any,
 ) -> Tensor:
-    unknown = unknown_tensors(keywords)
-    if unknown:
-        raise UnsupportedError(f"its attention takes {', '.join(unknown)}")
-    if key.shape[2] not in (1, query.shape[2]):  # Cross attention is shown one key.
-        raise UnsupportedError("its attention has other keys than its tokens' own")
     _, num_heads, _, head_dim = query.shape
     _, num_kv_heads, _, value_dim = value.shape
     scale = keywords.get("scaling")
@@ -195,7 +223,7 @@ def _mask_pattern(module: nn.Module, mask: object, keywords: dict[str, Any]) -> 
     if isinstance(mask, RecordedMask):
         return mask.pattern()
     if mask is not None:
-        raise UnsupportedError("it builds an attention mask or bias of its own")
+        raise UnsupportedError(_OWN_MASK)
     # Transformers' own attention functions take a layer for causal unless it says otherwise.
     causal = stated_causality(module, keywords) is not False
     return MaskPattern(causal, window=keywords.get("sliding_window"))
