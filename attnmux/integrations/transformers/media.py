@@ -161,17 +161,16 @@ class Media:
             return self._cache.admit(request_id, tokens, namespace=namespace)
 
         self._in_use = True
-        spans = prompt.spans
-        self._has_spans |= bool(spans)
+        self._has_spans |= bool(prompt.spans)
+        progress = _Progress(prompt, end=len(prompt.token_ids), shift=prompt.shift)
         existed = request_id in self._cache
         try:
             num_cached = self._cache.admit(
-                request_id, tokens, namespace=namespace, contents=prompt.contents(), bidirectional_spans=spans
+                request_id, tokens, namespace=namespace, contents=prompt.contents(), bidirectional_spans=prompt.spans
             )
-            end = len(prompt.token_ids)
-            self._cache.core.notes(request_id)[_NOTE] = _Progress(
-                prompt if num_cached < end else None, end, prompt.shift
-            )
+            if num_cached >= progress.end:
+                progress = replace(progress, prompt=None)
+            self._cache.core.notes(request_id)[_NOTE] = progress
         except BaseException:  # Without its note, the request would cache placeholders under the media's identity.
             if not existed and request_id in self._cache:
                 self._cache.free(request_id)
@@ -196,7 +195,7 @@ class Media:
         """The batch to run in place of this one, or None if it cuts no bidirectional span."""
         if not self._has_spans:
             return None
-        before = np.zeros_like(batch.lens)
+        repeated = np.zeros_like(batch.lens)  # Each row's tokens that the caller gave in earlier steps.
         rows = None
         cut_spans = []
         for row, request_id in enumerate(batch.ids):
@@ -205,7 +204,8 @@ class Media:
                 continue
             cached = self._cache.num_tokens(request_id)
             start = self.num_given(request_id)
-            end = run_end = start + int(batch.lens[row])
+            end = start + int(batch.lens[row])
+            run_end = end
             for span in progress.prompt.spans:
                 if span.start < end < span.end:
                     cut_spans.append(_CutSpan(request_id, span, end))
@@ -214,12 +214,12 @@ class Media:
                 rows = rows or batch.by_request()
                 prompt_ids = progress.prompt.token_ids
                 rows[request_id] = np.concatenate([prompt_ids[cached:start], rows[request_id], prompt_ids[end:run_end]])
-                before[row] = start - cached
+                repeated[row] = start - cached
         if rows is None:
             return None
         lens = np.array([len(row) for row in rows.values()])
         longer = TokenBatch(batch.ids, np.concatenate(list(rows.values())), lens)
-        return LookAhead(self._cache, longer, ranges(indptr(lens)[:-1] + before, batch.lens), cut_spans)
+        return LookAhead(self._cache, longer, ranges(indptr(lens)[:-1] + repeated, batch.lens), cut_spans)
 
     def feed(self, rows: TokenBatch) -> Feed | None:
         """What a step of these rows needs, or None if no request has had media. Call it before the step begins.

@@ -90,6 +90,19 @@ def test_a_fork_and_a_swap_in_the_middle_of_a_picture(family):
     reader.feed("child", prompt, INSIDE_THE_PICTURE)
 
 
+@pytest.mark.parametrize("family", ["gemma3", "llava"])
+@pytest.mark.parametrize("fork_at", [0, 2, INSIDE_THE_PICTURE])
+def test_a_fork_that_finishes_the_prompt_never_passes_its_picture_off_as_text(family, fork_at):
+    reader = Reader(family)
+    prompt = three_prompts(family)[1]
+    reader.admit("parent", prompt)
+    if fork_at:
+        reader.feed("parent", prompt, 0, fork_at)
+    reader.paged.fork("parent", "child")
+    reader.feed("child", prompt, fork_at)
+    assert reader.read("placeholders alone", prompt._replace(media=None)) == 0
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pages_are_reused_up_to_the_first_picture_that_differs(family):
     reader = Reader(family)
