@@ -142,7 +142,7 @@ def _has_repeats(pages: Ints) -> bool:
 
 def _joints_of(table: PageTable) -> frozenset[int] | None:
     """The only indices at which the rows can agree again after they have parted, or None if that may be anywhere."""
-    if not isinstance(table, TrackedTable):
+    if not isinstance(table, TrackedTable) or table.joints is None:
         return None
     joints = table.joints()
     return joints if len(joints) <= _MOST_JOINTS else None

@@ -5,7 +5,8 @@ the ledger, which holds only integers and ids. Only `storage.py`, `buffers.py` a
 
 - Who holds what: `ledger.py` has a record for each request, `group.py` joins a `pool.py` of pages to `tables.py`, and
   `states.py` has the slots of recurrent state.
-- What changes it: a step's `transaction.py` and `state_step.py`, `beams.py`, `speculation.py` and `swap.py`.
+- What changes it: a step's `transaction.py` and `state_step.py`, `beams.py`, `speculation.py`, `swap.py` and
+  `windows.py`.
 - The prefix cache: `publishing.py` decides which tokens have a `provenance.py`. `trail.py` keeps their ids, which come
   from `prompt.py` and `naming.py`. `prefix.py` offers the pages, `lookup.py` finds them, and `together.py` lets
   requests wait for them. `proofs.py` covers graph replays, which the host cannot see.

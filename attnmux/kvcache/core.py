@@ -171,15 +171,6 @@ class CacheCore:
             return {}
         return self._ledger.notes.setdefault(record, {})
 
-    def unnamed(self, request_id: RequestId, token_ids: Ints) -> Ints:
-        """Those of a request's next tokens that `record_tokens` has yet to get.
-
-        Raises:
-            InvalidInputError: One of the others differs from the id under which it was announced.
-        """
-        (count,) = self.count_unnamed([request_id], token_ids, np.array([len(token_ids)]))
-        return token_ids[len(token_ids) - count :]
-
     def count_unnamed(self, request_ids: list[RequestId], token_ids: Ints, lens: Ints) -> Ints:
         """How many of the last of each request's next tokens have yet to be named. Ask before their step.
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnmux.arrays import Bools, Ints, ceil_div, ranges
+from attnmux.arrays import Ints, ceil_div, ranges
 from attnmux.errors import AttnmuxError, InvalidInputError
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import RequestId, Requests, as_distinct_ids, as_id_list, as_request_id
@@ -318,37 +318,6 @@ class Ledger:
             if only_sinks or not slots:
                 group.released[record] = 0
         self.slots[record] = slots
-
-    def release(self, group: LayerGroup, record: int, first: int, last: int) -> None:
-        """Lets go of the pages at the indices `[first, last)`, which no later token of the request can see."""
-        self.touch(record)
-        group.give_back(record, first, last)
-        group.released[record] = last
-
-    def release_unseen(self, records: Ints) -> None:
-        """Lets go of the pages that have left their group's window. Contexts that are split across ranks keep all."""
-        for group in self.groups:
-            if group.window:
-                first = np.maximum(group.released[records], group.sink_pages)
-                last = group.first_page_kept(self.tokens[records])
-                for i in ((last > first) & (self.context_len[records] == 0)).nonzero()[0]:
-                    self.release(group, records[i], first[i], last[i])
-
-    def has_history(self, records: Ints, positions: Ints) -> Bools:
-        """Whether each record still holds all that a token at its position can see."""
-        held = np.ones(len(records), bool)
-        for group in self.groups:
-            if group.window:
-                first_seen = np.maximum(group.first_page_seen(positions), group.sink_pages)
-                among_sinks = positions <= group.sink_pages * self.page_size
-                held &= (group.released[records] <= first_seen) | among_sinks
-        held |= self.context_len[records] > 0
-        return held
-
-    def holds_from(self, record: int, position: int) -> bool:
-        """Whether no window has released a page of the record from this position on."""
-        index = position // self.page_size
-        return all(group.released[record] <= max(index, group.sink_pages) for group in self.groups)
 
     def check_integrity(self) -> None:
         """Raises AttnmuxError if the page tables and the pools disagree, or InvalidInputError inside a step."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from attnmux.arrays import Ints, IntsLike, as_int, as_ints, ranges
 from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.kvcache import windows
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.prefix import PrefixIndex
@@ -71,7 +72,7 @@ def _check_reach(ledger: Ledger, record: int, given: int, name: str) -> int:
     """Checks a number of last tokens. A context that is split across ranks cannot be taken back."""
     length = ledger.tokens[record]
     count = as_int(given, name, 0, max(length - ledger.context_len[record], 0))
-    if count and not ledger.has_history(np.array([record]), np.array([length - count]))[0]:
+    if count and not windows.has_history(ledger, np.array([record]), np.array([length - count]))[0]:
         raise _released(name, count)
     return count
 
@@ -81,7 +82,7 @@ def _check_path(ledger: Ledger, record: int, num_draft: int, accepted: IntsLike)
     if len(path) > num_draft or (np.diff(path) <= 0).any():
         raise InvalidInputError(f"accepted must be rising indices below num_draft={num_draft}, got {path.tolist()}")
     start = ledger.tokens[record] - num_draft
-    if len(path) and not ledger.context_len[record] and not ledger.holds_from(record, start):
+    if len(path) and not ledger.context_len[record] and not windows.holds_from(ledger, record, start):
         raise _released("num_draft", num_draft)
     return path
 

@@ -55,6 +55,7 @@ def join_twins(ledger: Ledger, prefixes: PrefixIndex, requests: Requests, leader
     sources = requests.records[leaders]
     followers = (sources != requests.records).nonzero()[0].tolist()
     gained = ledger.tokens[sources] - ledger.tokens[requests.records]
+    reused_tokens = prefixes.reused_tokens + int(gained.sum())
 
     def change() -> None:
         clones = {}
@@ -64,9 +65,13 @@ def join_twins(ledger: Ledger, prefixes: PrefixIndex, requests: Requests, leader
             ledger.trails[clone] = ledger.trails[source].copy()  # Unlike a fork, a twin will be fed the same prompt.
             clones[requests.ids[row]] = clone
         ledger.bind(clones)
-        prefixes.reused_tokens += int(gained.sum())
+        count()
 
-    ledger.atomically(change)
+    def count() -> None:
+        if any(ledger.records[requests.ids[row]] != requests.records[row] for row in followers):
+            prefixes.reused_tokens = reused_tokens
+
+    ledger.atomically(change, repair=count)
 
 
 def _take_new_pages(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId) -> None:

@@ -104,7 +104,7 @@ class Trail:
             return set()
         if total == self.prompt.length:
             total -= 1  # The same prompt must compute its last token again.
-        return {self._last_stop(position) for position in (total, *self.branches)}
+        return {self._last_stop(position) for position in (total, *self.branches) if position <= len(self)}
 
     def _key(self, index: int, digest_before: bytes) -> bytes:
         width = self.page_size * TOKEN_BYTES

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attnmux.arrays import Ints, ceil_div, ranges
+from attnmux.kvcache import windows
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.ledger import READY, STEPPING, Ledger
@@ -249,7 +250,7 @@ class Transaction:
             self.state.publish()
             self.state.end()
         if report.shard is None:
-            self._ledger.release_unseen(self.requests.records)
+            windows.release_unseen(self._ledger, self.requests.records)
         else:  # Windows would release pages by positions that are not this rank's.
             self._keep_shard(report.shard, report.num_contexts)
 
@@ -274,7 +275,7 @@ class Transaction:
         anchor_pages[:num_contexts] = 0
         for group in ledger.groups:
             for row in (anchor_pages > group.released[records]).nonzero()[0]:
-                ledger.release(group, records[row], 0, anchor_pages[row])
+                windows.release(ledger, group, records[row], 0, anchor_pages[row])
 
     def _undo(self) -> None:
         ledger = self._ledger

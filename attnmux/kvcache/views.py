@@ -8,6 +8,7 @@ import torch
 
 from attnmux.arrays import Ints, ceil_div
 from attnmux.errors import InvalidInputError
+from attnmux.kvcache import windows
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.ledger import STEPPING, SWAPPED, Ledger, not_ready
 from attnmux.kvcache.provenance import Provenance, Rule
@@ -38,7 +39,8 @@ class PageTable(NamedTuple):
 class TrackedTable(PageTable):
     """A table of the manager, which knows where its rows can agree again after they have parted; see `Ledger`."""
 
-    joints: Callable[[], frozenset[int]]  # gives the indices of the pages that come after a joint in any of the rows
+    # It gives the indices of the pages that come after a joint in any of the rows. A copy by `_replace` has none.
+    joints: Callable[[], frozenset[int]] | None = None
 
 
 class ReusedPrefix(NamedTuple):
@@ -158,7 +160,7 @@ class RequestTables:
         swapped = states == SWAPPED
         if swapped.any():
             raise not_ready(self.ids[swapped.argmax()], SWAPPED)
-        if not ledger.has_history(records, cached[: len(records)]).all():
+        if not windows.has_history(ledger, records, cached[: len(records)]).all():
             raise InvalidInputError("num_cached_tokens_per_seq reaches back to pages that the window has released")
         writers = np.arange(len(self._records))[write_rows]
         self._check_writable(writers, write_slots)

@@ -38,11 +38,13 @@ def transaction_for(cache, ids, lens):
     return cache.core.transaction(requests, tokens, tokens)
 
 
-def step(cache, ids, lens, rule=CAUSAL, keep=True, **report):
+def step(cache, ids, lens, rule=CAUSAL, keep=True, keep_only=None, **report):
     transaction = transaction_for(cache, ids, lens)
     try:
         try:
             transaction.begin()
+            if keep_only is not None:
+                cache.core.keep_only(ids[0], keep_only)
             if keep:
                 transaction.commit(StepReport([LayerWrite(i, rule, 0, len(ids)) for i in range(2)], **report))
         finally:
@@ -111,12 +113,15 @@ def name_late(cache):
 CALLS = {
     "commit": lambda cache: step(cache, ["a", "twin", "new"], [6, 1, 3]),
     "commit across ranks": lambda cache: step(cache, ["b"], [1], shard=SHARD),
+    "commit in part": lambda cache: step(cache, ["a"], [6], keep_only=9),
     "rollback": lambda cache: step(cache, ["a", "twin", "new"], [6, 1, 3], keep=False),
     "extend": lambda cache: cache.add_dummy_requests(["twin", "new"], [30, 1]),
     "free": lambda cache: cache.free("a"),
     "free a swapped request": lambda cache: cache.free("away"),
     "fork": lambda cache: cache.fork("a", "new"),
     "admit": lambda cache: cache.admit("new", PROMPT),
+    "admit with media": lambda cache: cache.admit("new", PROMPT, contents=[(5, 7, 0)], bidirectional_spans=[(3, 7)]),
+    "join_twins": lambda cache: cache.core.join_twins(["a", "new"], np.array([0, 0])),
     "rewind": lambda cache: cache.rewind("a", 3),
     "keep_path": lambda cache: cache.keep_path("tree", 4, [0, 2, 3]),
     "reorder": lambda cache: cache.reorder(["a", "b"], [1, 0]),
@@ -134,6 +139,8 @@ def prepared(call):
     cache = build()
     if call == "record_tokens":
         step(cache, ["twin"], [4])
+    elif call == "join_twins":
+        cache.admit("new", PROMPT)
     return cache
 
 
