@@ -1,7 +1,7 @@
 """Host-side values: reading them from the caller, and the few array idioms that the step path uses."""
 
 import operator
-import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -37,11 +37,9 @@ def as_int(value: Any, name: str, low: int = 0, high: int = MAX_POSITION) -> int
 def as_array(values: Any, name: str) -> Ints:
     """A private int64 copy of a list, an array or a CPU tensor of any shape."""
     if isinstance(values, list):
-        try:
-            packed = struct.pack(f"{len(values)}q", *values)  # This is several times faster than np.array.
-            return np.frombuffer(bytearray(packed), np.int64)
-        except (struct.error, TypeError, RuntimeError):
-            pass
+        joined = join_lists([values])
+        if joined is not None:
+            return joined
     if isinstance(values, torch.Tensor) and not values.is_cpu:
         raise InvalidInputError(f"{name} must be on the host, got a tensor on {values.device}: reading it would stall")
     try:
@@ -51,6 +49,17 @@ def as_array(values: Any, name: str) -> Ints:
     if result is None or (result.size and result.dtype.kind not in "iu"):
         raise InvalidInputError(f"{name} must hold 64-bit integers, got {values!r:.80}")
     return result.astype(np.int64)
+
+
+def join_lists(lists: Sequence[Any]) -> Ints | None:
+    """Joins lists of integers from 0 up, many times faster than NumPy would. For anything else it gives None."""
+    joined = array("Q")
+    try:
+        for each in lists:
+            joined.fromlist(each)
+    except (TypeError, OverflowError, RuntimeError):
+        return None
+    return np.frombuffer(joined, np.int64)
 
 
 def as_ints(values: Any, name: str, count: int | None = None, high: int = MAX_POSITION) -> Ints:

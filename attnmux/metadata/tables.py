@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from attnmux.arrays import Ints, as_int, as_ints, ceil_div, check_range, indptr, zero_padded
+from attnmux.arrays import Ints, as_int, as_ints, ceil_div, check_range, indptr, join_lists, zero_padded
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.views import PageTable, RequestTables
@@ -147,7 +147,7 @@ def _join_array(given: Any, table_rows: Ints | None, pages_needed: Ints, rows: R
 def _join_lists(given: Sequence[Any], table_rows: Ints | None, pages_needed: Ints, rows: Rows, page_size: int) -> Ints:
     """The pages that each row of ragged lists needs, joined. Plain lists are flattened in one pass."""
     tables = given[: rows.num_real] if table_rows is None else [given[row] for row in table_rows.tolist()]
-    are_lists = set(map(type, tables)) <= {list, tuple}
+    are_lists = set(map(type, tables)) <= {list}
     if not are_lists and not all(isinstance(pages, Sequence) or getattr(pages, "ndim", 0) for pages in tables):
         raise InvalidInputError(f"{_NAME} must have a list of pages for each row, got {given!r:.80}")
     pages_given = list(map(len, tables))
@@ -156,13 +156,11 @@ def _join_lists(given: Sequence[Any], table_rows: Ints | None, pages_needed: Int
         _check_enough(np.array(pages_given, np.int64), rows, page_size, f"add to {_NAME}")
         tables = [pages[:count] for pages, count in zip(tables, counts, strict=True)]
 
+    joined = join_lists(tables)
+    if joined is not None:
+        return joined
     name = f"a page id in {_NAME}"
-    if not are_lists:
-        return np.concatenate([as_ints(pages, name, count) for pages, count in zip(tables, counts, strict=True)])
-    flat: list[int] = []
-    for pages in tables:
-        flat += pages
-    return as_ints(flat, name, len(flat))
+    return np.concatenate([as_ints(pages, name, count) for pages, count in zip(tables, counts, strict=True)])
 
 
 def _check_enough(pages_given: Ints | int, rows: Rows, page_size: int, remedy: str) -> None:

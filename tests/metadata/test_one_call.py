@@ -55,6 +55,7 @@ def test_a_step_picks_its_rows_of_a_persistent_table(backend, kind):
         ("dummy_page must be", KVCacheParams(True, [0], [[0]], dummy_page=64)),
         ("must hold 64-bit integers", KVCacheParams(True, [0], [[0.0]])),
         ("must hold 64-bit integers", KVCacheParams(True, [0], torch.zeros(1, 1))),
+        ("must be from 0", KVCacheParams(True, [0], [[-1]])),
         ("must be a flat list", KVCacheParams(True, [0], [[[0]]])),
         ("past max_seq_len=8", KVCacheParams(True, [8], [[0, 1, 2]])),
     ],
