@@ -174,6 +174,8 @@ def build_cross_cache(sites: list[Site], max_tokens: int, storage: dict[str, Any
 def cache_dtype(model: Any, sites: list[Site], layer_options: dict[str, Any]) -> torch.dtype:
     """The dtype in which keys and values are stored."""
     quant_config = layer_options.get("quant_config")
+    if isinstance(quant_config, list | tuple):
+        quant_config = quant_config[0]
     if quant_config is not None and quant_config.kv_cache_quant_algo is not None:
         return _CACHE_DTYPES[quant_config.kv_cache_quant_algo]
     dtype: torch.dtype = sites[0].dtype if sites else model.dtype

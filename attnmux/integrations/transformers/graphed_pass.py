@@ -10,7 +10,7 @@ from attnmux.device import allocate, upload
 from attnmux.integrations.transformers.batches import Wanted
 from attnmux.integrations.transformers.layers import Stack
 from attnmux.integrations.transformers.masks import MaskPattern
-from attnmux.integrations.transformers.passes import Pass, StepOutput
+from attnmux.integrations.transformers.passes import Pass
 from attnmux.integrations.transformers.trees import Bools
 
 
@@ -20,38 +20,39 @@ class GraphedPass:
     It knows nothing of its graphs, because in a reference cycle old ones could be collected during a later capture.
     """
 
-    def __init__(self, model: Any, decoder: Stack, wanted: Wanted, max_rows: int, max_tokens: int) -> None:
+    def __init__(self, model: Any, decoder: Stack, wanted: Wanted, max_tokens: int) -> None:
         self._model = model
         self._decoder = decoder
         self._wanted = wanted
-        self._max_rows = max_rows
         self._max_tokens = max_tokens
-        self._results: list[Tensor] = []  # The logits come first, and then the hidden states.
+        self._logits: Tensor | None = None
+        self._hidden_states: list[Tensor] = []
         self._tree_masks: dict[MaskPattern, Tensor] | None = None
 
     def __call__(self, metadata: AttentionMetadata, tokens: Tensor, shifts: Tensor | None = None) -> Tensor:
-        """Fills the buffers. The graph helpers want a tensor for each token, and get an empty one."""
+        """Gives the logits, and leaves the hidden states for `read_hidden_states`."""
         positions = metadata.positions
         if shifts is not None:
             # Padding keeps the shifts of earlier steps, and a negative position could leave a table.
             positions = (positions + shifts).clamp(min=0)
         keep = None if self._wanted.all_logits else metadata.last_token_indices
         running = Pass(self._decoder.walk(), positions, metadata, keep, tree_masks=self._tree_masks)
-        output = running.decode_with_states(self._model, tokens, self._wanted.hidden_layers)
+        logits, hidden_states = running.decode_with_states(self._model, tokens, self._wanted.hidden_layers)
 
-        if not self._results:  # This is the first warm-up, so the memory belongs to no graph.
-            num_logits = self._max_tokens if self._wanted.all_logits else self._max_rows
-            states = [_buffer_like(each, self._max_tokens) for each in output.hidden_states]
-            self._results = [_buffer_like(output.logits, num_logits), *states]
-        for buffer, result in zip(self._results, [output.logits, *output.hidden_states], strict=True):
-            buffer[: len(result)].copy_(result)
-        return tokens.new_empty(len(tokens), 0)
+        # Only a warm-up comes to allocate these, so they belong to no graph's memory.
+        if self._logits is None or len(self._logits) < len(logits):
+            # Smaller graphs keep the old buffer alive through their outputs. Doubling bounds the sum.
+            self._logits = _buffer_like(logits, 1 << (len(logits) - 1).bit_length())
+        if not self._hidden_states:
+            self._hidden_states = [_buffer_like(states, self._max_tokens) for states in hidden_states]
 
-    def read(self, num_rows: int, num_tokens: int) -> StepOutput:
-        """Copies the latest step's results out, without its padding."""
-        num_logits = num_tokens if self._wanted.all_logits else num_rows
-        logits, *states = self._results
-        return StepOutput(logits[:num_logits].clone(), [buffer[:num_tokens].clone() for buffer in states])
+        for buffer, states in zip(self._hidden_states, hidden_states, strict=True):
+            buffer[: len(states)].copy_(states)
+        return self._logits[: len(logits)].copy_(logits)
+
+    def read_hidden_states(self, num_tokens: int) -> list[Tensor]:
+        """Copies the latest step's states out, without its padding."""
+        return [buffer[:num_tokens].clone() for buffer in self._hidden_states]
 
     def allocate_masks(self, size: int) -> None:
         """Makes this a pass for trees, whose masks have up to `size` entries. Call it before any capture."""

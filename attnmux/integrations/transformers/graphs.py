@@ -19,6 +19,7 @@ from attnmux.integrations.transformers.trees import TreeStep
 logger = logging.getLogger(__name__)
 
 MAX_ROWS = 256
+_MAX_MIXED_LOGITS = 512
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, MAX_ROWS)
 
 
@@ -121,13 +122,15 @@ class Graphs:
         inputs = self._inputs(kind, batch, shifts)
         try:
             if isinstance(graphs, DecodeGraphs):
-                graphs.step(batch.ids, *inputs)
+                logits = graphs.step(batch.ids, *inputs)
             else:
-                graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0)
+                logits = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0)
         except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
             self._note_refusal(kind, refusal)
             return None
-        return graphed.read(len(batch.ids), len(batch.tokens))
+        if not kind.wanted.all_logits:
+            logits = logits[: len(batch.ids)]  # DecodeGraphs takes every output for one by token.
+        return StepOutput(logits, graphed.read_hidden_states(len(batch.tokens)))
 
     def _kind_of(self, batch: TokenBatch, wanted: Wanted, has_trees: bool) -> _Kind | None:
         """Gives None for a step that is too large for any graph."""
@@ -165,16 +168,16 @@ class Graphs:
         return batch.upload(self._model.device, np.zeros_like(batch.tokens) if shifts is None else shifts)
 
     def _most_mixed_tokens(self, wanted: Wanted) -> int:
-        """Logits for all tokens take so much memory that only steps of drafts get a buffer for them."""
+        """Logits for all tokens take much memory, and the largest size is always captured."""
         if wanted.all_logits:
-            return min(self._max_tokens, MAX_ROWS * self._max_decode_tokens)
+            return min(self._max_tokens, _MAX_MIXED_LOGITS)
         return self._max_tokens
 
     def _pass_of(self, kind: _Kind) -> GraphedPass:
         key = kind._replace(tokens_per_row=None)
         if key not in self._passes:
             max_tokens = max(self._most_mixed_tokens(kind.wanted), MAX_ROWS * self._max_decode_tokens)
-            graphed = GraphedPass(self._model, self._decoder, kind.wanted, MAX_ROWS, max_tokens)
+            graphed = GraphedPass(self._model, self._decoder, kind.wanted, max_tokens)
             if kind.has_trees:
                 graphed.allocate_masks(self._max_decode_tokens * self._cache_tokens)
             self._passes[key] = graphed
@@ -188,7 +191,9 @@ class Graphs:
         graphed = self._pass_of(kind)
         if kind.tokens_per_row is None:
             sizes = token_sizes(self._most_mixed_tokens(kind.wanted))
-            self._graphs[kind] = StepGraphs(self._metadata, graphed, examples, sizes, max_batch_size=MAX_ROWS)
+            self._graphs[kind] = StepGraphs(
+                self._metadata, graphed, examples, sizes, max_batch_size=MAX_ROWS, per_row=not kind.wanted.all_logits
+            )
         else:
             num_drafts = kind.tokens_per_row - 1
             self._graphs[kind] = DecodeGraphs(self._metadata, graphed, examples, _BATCH_SIZES, num_drafts)

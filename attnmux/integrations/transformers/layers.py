@@ -53,6 +53,9 @@ class SelfLayer:
         bias_owner: Any,
         max_draft_tokens: int,
     ) -> None:
+        if isinstance(options.get("quant_config"), list | tuple):
+            storing_layer = index if site.kv_source is None else site.kv_source
+            options = {**options, "quant_config": options["quant_config"][storing_layer]}
         if bias_owner is not None:
             options = {**options, "pos_embd_params": relative_positions(bias_owner)}
         self._layer = _build(backend, index, site, {**options, "attention_chunk_size": site.mask.chunk})

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias, overload
 
 from torch import Tensor
 
-from attnmux import KvCacheConfig, Mapping, StarAttention, get_attention_backend
+from attnmux import KvCacheConfig, Mapping, QuantConfig, StarAttention, get_attention_backend
 from attnmux.arrays import IntsLike, as_int
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError, UnsupportedError
@@ -57,6 +57,7 @@ class PagedModel(RequestMethods):
         max_graph_tokens: A step with prompts is replayed as a graph if it has at most so many tokens.
         max_state_slots: How many states of its recurrent layers the cache holds, as in `KvCacheConfig`.
         **layer_options: `quant_config`, `batch_invariant` and Star's `inner_backend`, which go to every layer.
+            `quant_config` may also be a list with the scales of each of a decoder's attention layers.
 
     Raises:
         UnsupportedError: The model cannot run on pages, or not with these options. It is left as it was.
@@ -114,12 +115,13 @@ class PagedModel(RequestMethods):
         self._release = weakref.finalize(self, _release, weakref.ref(self._attachment))
         try:
             self._check_combination(config)
+            _check_quant_config(layer_options.get("quant_config"), self._model, self._attachment)
+            decoder = self._model.get_decoder() if self._model.config.is_encoder_decoder else self._model
+            self._vocab_size = _vocab_size(decoder)
             self._open_runner = Runner(self._model, self._attachment, options)
         except BaseException:
             self._release()
             raise
-        decoder = self._model.get_decoder() if self._model.config.is_encoder_decoder else self._model
-        self._vocab_size = _vocab_size(decoder)
 
     @property
     def eager_reason(self) -> str | None:
@@ -372,6 +374,22 @@ class PagedModel(RequestMethods):
         for request_id in ids:
             if request_id not in cross_cache:
                 raise InvalidInputError(f"tokens names request {request_id!r}, which has not been through encode()")
+
+
+def _check_quant_config(given: object, model: Any, attachment: Attachment) -> None:
+    if given is None or isinstance(given, QuantConfig):
+        return
+    if not isinstance(given, list | tuple) or not all(isinstance(each, QuantConfig) for each in given):
+        raise InvalidInputError(
+            f"quant_config must be a QuantConfig, or a list with one for each layer; got {given!r:.80}"
+        )
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError("quant_config: an encoder-decoder takes one for all its layers")
+    num_layers = len(attachment.sites.decoder)
+    if len(given) != num_layers or len({each.kv_cache_quant_algo for each in given}) != 1:
+        raise InvalidInputError(
+            f"quant_config must list {num_layers} configurations of one algorithm, got {given!r:.200}"
+        )
 
 
 def _vocab_size(model: Any) -> int:

@@ -46,7 +46,10 @@ class Twins:
 
     def follow(self, cache: ModelCache) -> None:
         """After the distinct rows have run, lets the others share their pages."""
-        cache.core.join_twins(self._batch.ids, self._leaders)
+        followers = np.flatnonzero(self._leaders != np.arange(len(self._leaders)))
+        rows = np.union1d(followers, self._leaders[followers])  # After a failed step, others may be unknown.
+        ids = [self._batch.ids[row] for row in rows.tolist()]
+        cache.core.join_twins(ids, rows.searchsorted(self._leaders[rows]))
 
     def spread(self, output: StepOutput, wanted: Wanted, device: torch.device) -> StepOutput:
         """Gives every row the results of the one that ran for it."""

@@ -110,6 +110,9 @@ def test_a_model_that_shares_the_configuration_is_not_switched():
         ("llama", {"mapping": STAR}, InvalidInputError, "STAR"),
         ("llama", {"mapping": Mapping(world_size=2, tp_size=2)}, UnsupportedError, "tp_size"),
         ("llama", {"max_tokens": 0}, InvalidInputError, "max_tokens"),
+        ("llama", {"quant_config": "FP8"}, InvalidInputError, "quant_config must be"),
+        ("llama", {"quant_config": [QuantConfig("FP8")]}, InvalidInputError, "2 configurations"),
+        ("llama", {"quant_config": [QuantConfig("FP8"), QuantConfig("INT8")]}, InvalidInputError, "one algorithm"),
         ("llama", {"max_graph_tokens": 0}, InvalidInputError, "max_graph_tokens"),
         ("llama", {"tokens_per_block": 0}, InvalidInputError, "tokens_per_block"),
         ("llama", {"max_window_tokens": 64}, InvalidInputError, "max_window_tokens"),
@@ -234,3 +237,19 @@ def test_an_8_bit_cache():
     with PagedModel(model, max_tokens=64, quant_config=QuantConfig("INT8", 0.04, 0.04)) as paged:
         assert paged.cache.dtype == torch.int8
         assert (paged.step({0: TOKENS})[0] - expected).norm() < 0.05 * expected.norm()
+
+
+def test_each_layer_may_have_its_own_scales():
+    model = tiny("gemma4_text", num_kv_shared_layers=2)
+    model.model.layers[1].self_attn.k_norm.weight.data.fill_(8.0)
+    model.model.layers[1].self_attn.q_norm.weight.data.div_(8.0)
+    model.model.layers[3].self_attn.q_norm.weight.data.div_(8.0)
+    expected = eager_logits(model, TOKENS)[-1]
+
+    def error(*k_scales):
+        configs = [QuantConfig("INT8", k_scale, 0.03) for k_scale in k_scales]
+        with PagedModel(model, max_tokens=64, quant_config=configs) as paged:
+            return (paged.step({0: TOKENS})[0] - expected).norm() / expected.norm()
+
+    # The last two layers read the pages of the first two, and so they take those layers' scales.
+    assert error(0.03, (0.24, 0.2), 1.0, 1.0) < 0.05 < error(0.03, 0.03, 1.0, 1.0)

@@ -91,7 +91,7 @@ def test_sampled_tokens_are_fed_and_named(cuda_graphs, graphs_on_cpu):
         assert_logits(paged.step({1: tokens[20:]}), expected[-1:])
 
 
-@pytest.mark.parametrize("change", ["fork", "rewind", "reorder", "host token"])
+@pytest.mark.parametrize("change", ["fork", "rewind", "reorder", "swap", "host token"])
 def test_a_late_name_lands_on_its_own_token(change):
     with PagedModel(tiny("llama"), **REUSE) as paged:
         for request in (0, 1):
@@ -107,6 +107,11 @@ def test_a_late_name_lands_on_its_own_token(change):
         elif change == "reorder":
             paged.cache.reorder([0, 1], [1, 0])
             paged.step({1: [9]})
+        elif change == "swap":
+            paged.swap_out(0)
+            paged.step({1: [1]})
+            paged.swap_in(0)
+            paged.step({0: [9]})
         else:
             paged.step({0: [9]})
         assert paged.cache.match_prefix([*PROMPT[:2], 7, 9, 1]) == 4
@@ -181,7 +186,7 @@ def test_twins_that_find_no_room_stay_as_they_were():
         for request in (0, 1):
             paged.admit(request, PROMPT)
         with pytest.raises(OutOfPagesError):
-            paged.step({0: PROMPT, 1: PROMPT})
+            paged.step({"new": [1], 0: PROMPT, 1: PROMPT})
         assert [paged.cache.num_tokens(request) for request in (0, 1)] == [0, 0]
 
 
