@@ -5,9 +5,11 @@ block's pace is set by the slowest of three things: its own latency, its share o
 share of the memory's bandwidth. Blocks that are longer than the rest finish alone.
 
 Every step with a new batch comes here, so the lengths are summed up once, and the rest is arithmetic on a few numbers.
+A server's decode batches resemble each other, so their estimates are remembered too.
 """
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ from attnmux.routing.card import Card
 
 _PIECE_UNIT = 64  # A piece has a multiple of so many keys, and whole pages.
 _WAVES = (0.5, 1, 3)  # The pieces that are weighed would fill the card so many times.
+_LIKENESS_BITS = 4  # Lengths that agree in so many leading bits are alike.
+_MOST_REMEMBERED = 4096
 
 
 class KernelProfile(NamedTuple):
@@ -79,6 +83,16 @@ class _Load(NamedTuple):
     queries: int
 
 
+class _Remembered(NamedTuple):
+    """The estimate for a decode batch, in a form that suits those like it."""
+
+    time: float
+    pieces: int  # of the longest segment
+
+
+_remembered: dict[Hashable, _Remembered] = {}
+
+
 def estimate(
     group: Group,
     profile: KernelProfile,
@@ -99,6 +113,28 @@ def estimate(
         spare_blocks: For a launch that a graph has fixed, the most blocks that splitting may add. Such a launch is
             followed by its merge whether or not anything is split.
     """
+    segments = group.segments
+    if group.causal or group.window or _largest(segments.q_len) > 1:
+        return _weigh(group, profile, params, card, splits, spare_blocks)
+
+    longest = _largest(segments.k_len)
+    lengths = (segments.size, _leading_bits(longest), _leading_bits(int(np.add.reduce(segments.k_len))))
+    layer = (params.num_heads, params.num_kv_heads, params.head_dim, key_bytes(params), params.page_size)
+    key = (lengths, layer, profile, card, splits, spare_blocks)
+    known = _remembered.get(key)
+    if known is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        time, split = _weigh(group, profile, params, card, splits, spare_blocks)
+        known = _remembered[key] = _Remembered(time, pieces=ceil_div(longest, split) if split else 1)
+    if known.pieces == 1:
+        return Estimate(known.time, split=0)
+    return Estimate(known.time, _piece_size(longest, known.pieces, profile, params))
+
+
+def _weigh(
+    group: Group, profile: KernelProfile, params: PlanParams, card: Card, splits: bool, spare_blocks: int | None
+) -> Estimate:
     load = _load_of(group, profile, params)
     time = _launch_time(load, load.longest, load.num_blocks, profile, params, card)
     if not splits:
@@ -154,7 +190,7 @@ def _load_of(group: Group, profile: KernelProfile, params: PlanParams) -> _Load:
     return _Load(
         blocks=blocks,
         slowest_keys=slowest_keys,
-        longest=max(int(slowest_keys[slowest_keys.argmax()]), 1),
+        longest=max(_largest(slowest_keys), 1),
         num_blocks=num_blocks,
         work=max(int(blocks.dot(average_keys)), 1),
         keys=keys,
@@ -164,16 +200,23 @@ def _load_of(group: Group, profile: KernelProfile, params: PlanParams) -> _Load:
 
 def _piece_sizes(load: _Load, profile: KernelProfile, params: PlanParams, card: Card) -> list[int]:
     """Returns the sizes that cut the longest segment into equal pieces, each about a block's fair share of the work."""
-    unit = math.lcm(_PIECE_UNIT, params.page_size)
     sizes = []
     for waves in _WAVES:
         fair_share = load.work / (waves * card.processors * profile.resident)
         pieces = int(load.longest / fair_share)
         if pieces > 1:
-            size = ceil_div(max(ceil_div(load.longest, pieces), profile.min_split), unit) * unit
+            size = _piece_size(load.longest, pieces, profile, params)
             if size < load.longest and size not in sizes:
                 sizes.append(size)
     return sizes
+
+
+def _piece_size(keys: int, pieces: int, profile: KernelProfile, params: PlanParams) -> int:
+    """Returns the least size that cuts so many keys into no more than so many pieces."""
+    unit = math.lcm(_PIECE_UNIT, params.page_size)
+    size = max(ceil_div(keys, pieces), profile.min_split)
+    units: int = ceil_div(size, unit)
+    return units * unit
 
 
 def _launch_time(
@@ -220,3 +263,12 @@ def _merge_time(load: _Load, num_blocks: int, profile: KernelProfile, params: Pl
     results = load.queries * num_blocks / load.num_blocks
     arithmetic = 1e-3 * profile.merge_ns * params.num_heads * load.queries
     return profile.merge_setup_us + arithmetic + moving_time(results, params, card)
+
+
+def _largest(values: Ints) -> int:
+    return int(values[values.argmax()])  # NumPy's `max` takes several times as long.
+
+
+def _leading_bits(number: int) -> int:
+    dropped = max(number.bit_length() - _LIKENESS_BITS, 0)
+    return number >> dropped << dropped

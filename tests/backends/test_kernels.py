@@ -108,6 +108,24 @@ def test_a_graph_captured_on_padding_balances_skewed_lengths(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["FLASHINFER", "TRITON"])
+def test_changing_steps_never_wait_for_the_gpu(backend):
+    bench = Bench(backend, 2**16, heads=64, kv_heads=8)
+    bench.step([0, 1, 2], [5000, 45, 700])
+    # The longest chunk's schedule is too large for FlashInfer's planner to copy at once.
+    batches = [([0, 1, 2], [1, 1, 1]), ([2, 0], [1, 1]), ([1, 0], [4000, 1]), ([1], [1]), ([0, 2], [3, 3])]
+    for is_warm in False, True:
+        inputs, outputs = [bench.draw(sum(lens)) for _, lens in batches], []
+        torch.cuda._sleep(2 * 10**9 * is_warm)
+        for (ids, lens), tensors in zip(batches, inputs, strict=True):
+            with bench.metadata.step(ids, lens):
+                outputs.append(bench.layer(*tensors, bench.metadata))
+        assert not (is_warm and torch.cuda.current_stream().query())
+        for (ids, lens), tensors, out in zip(batches, inputs, outputs, strict=True):
+            assert_close(out, bench.expect(ids, lens, *tensors))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("new", [1, 5, 200])
 def test_batch_invariance_gives_the_same_bits_in_20_random_batches(new):
     bench = Bench("AUTO", 2**17, heads=32, kv_heads=8, layer={"batch_invariant": True})

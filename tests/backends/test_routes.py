@@ -57,6 +57,13 @@ def test_one_long_row_is_split(heads, longest):
     assert 0 < group.split <= longest // 8
 
 
+def test_a_decode_batch_like_an_earlier_one_is_not_weighed_again(monkeypatch):
+    (first,) = route([(1, 32768)] + [(1, 500)] * 10)
+    monkeypatch.setattr(costs, "_weigh", None)
+    (second,) = route([(1, 510)] * 10 + [(1, 34000)])
+    assert first.split < second.split and -(-34000 // second.split) <= -(-32768 // first.split)
+
+
 def test_each_kind_of_row_gets_its_kernel():
     assert kernels(route([(8192, 8192)])) == [("fa3", "inputs")]
     assert kernels(route([(4, 4096)] * 32)) == [("fa2", "pages")]

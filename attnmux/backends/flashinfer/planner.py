@@ -18,6 +18,8 @@ from attnmux.routing.card import card_of
 
 MAX_ELEMENTS = 2**31  # of a launch's queries, since the kernels have 32-bit offsets
 
+# CUDA takes so much out of memory that is not pinned at the call itself, without waiting for the stream.
+_IMMEDIATE_COPY_BYTES = 2**16
 _SLACK_BYTES = 2**12  # for a schedule's padding, and its few entries for each processor
 
 
@@ -47,6 +49,7 @@ class Planner:
         self._card = card_of(device)
         self._workspace = allocate(0, torch.uint8, device)  # for the partial results of split keys
         self._work_list = allocate(0, torch.uint8, device)
+        self._small_staging = torch.empty(_IMMEDIATE_COPY_BYTES, dtype=torch.uint8, device="cpu")
         self._spare_byte = allocate(1, torch.uint8, device)
         self._modules: dict[tuple[bool, torch.dtype], private.CompiledModule] = {}
         self._planned_for: Hashable = None
@@ -137,11 +140,9 @@ class Planner:
         window = None if params.mask == "custom" else group.window  # The packed mask takes the window in.
         window_left = window - 1 if window else -1
         module = self._module(bool(window), params.kv_dtype if group.source == "pages" else params.dtype)
-        staging = torch.empty(self._work_list.shape[0], dtype=torch.uint8, device="cpu", pin_memory=True)
         arguments |= {
             "float_workspace_buffer": self._workspace,
             "int_workspace_buffer": self._work_list,
-            "page_locked_int_workspace_buffer": staging,
             "qo_indptr": on_host(query_bounds),
             "total_num_rows": int(query_bounds[-1]),
             "batch_size": group.segments.size,
@@ -152,12 +153,20 @@ class Planner:
             "causal": group.causal,
             "window_left": window_left,
         }
+        plan_info = self._plan_and_upload(module, arguments)
+        self.schedule = private.Schedule(module, self._workspace, self._work_list, plan_info, group.causal, window_left)
+
+    def _plan_and_upload(self, module: private.CompiledModule, arguments: dict[str, object]) -> object:
+        """The planner writes its schedule on the host and queues a copy, whose source must last until it has run."""
+        size = self._work_list.shape[0]
+        if size <= _IMMEDIATE_COPY_BYTES:
+            return private.plan(self._name, module, self._small_staging, arguments)
+        staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         try:
-            plan_info = private.plan(self._name, module, arguments)
+            return private.plan(self._name, module, staging, arguments)
         finally:
             # Torch knows nothing of the planner's copy. After one of its own, it keeps `staging` until both are done.
             self._spare_byte.copy_(staging[:1], non_blocking=True)
-        self.schedule = private.Schedule(module, self._workspace, self._work_list, plan_info, group.causal, window_left)
 
     def _module(self, has_window: bool, kv_dtype: torch.dtype) -> private.CompiledModule:
         key = (has_window, kv_dtype)

@@ -149,9 +149,9 @@ def _prefill_arguments(params: PlanParams, kv_dtype: torch.dtype, window: bool) 
     return *dtypes, params.head_dim, params.v_head_dim, *options
 
 
-def plan(kernel: str, module: CompiledModule, arguments: dict[str, object]) -> object:
+def plan(kernel: str, module: CompiledModule, staging: torch.Tensor, arguments: dict[str, object]) -> object:
     """Calls the planner of "fa2" or "fa3", with arguments that are named as in its binding."""
-    arguments = _PLAN_DEFAULTS | arguments
+    arguments = {**_PLAN_DEFAULTS, **arguments, "page_locked_int_workspace_buffer": staging}
     return module.plan(*[arguments[name] for name in _planner_parameters(kernel)])
 
 

@@ -8,7 +8,7 @@ import torch
 from attnmux.backends.triton.buffers import DeviceSchedule
 from attnmux.backends.triton.launches import AttendLaunch, LaunchKind, MergeLaunch
 from attnmux.backends.triton.schedule import FIRST_ITEM_LIST, LaunchWork, schedule_batch
-from attnmux.backends.triton.tiles import DECODE, kernels_up_to
+from attnmux.backends.triton.tiles import DECODE, KERNELS, kernel_index
 from attnmux.forward.kernel import BatchKernel, Operands
 from attnmux.forward.plan import describe_group
 from attnmux.forward.segments import Group
@@ -84,9 +84,10 @@ class TritonBatchKernel(BatchKernel):
         params = self.params
         has_window = bool(params.window)
         limits_ahead = params.mask == "causal" or has_window
+        kernels = KERNELS[: kernel_index(num_tokens * params.group_size) + 1]
         launches: list[_FixedLaunch] = []
         for sink_queries in (False, True) if params.sink_tokens else (False,):
-            for kernel in reversed(kernels_up_to(num_tokens * params.group_size)):
+            for kernel in reversed(kernels):
                 kind = LaunchKind(kernel, params.paged, limits_ahead, has_window, lists_queries=True)
                 attend = AttendLaunch(kind, FIRST_ITEM_LIST + len(launches), params, self.device)
                 tasks = num_tokens * attend.tasks_of(1) if kernel == DECODE else attend.tasks_of(num_tokens)

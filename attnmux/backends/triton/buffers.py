@@ -1,6 +1,5 @@
 """The device memory that holds a step's schedule, its block tables and its partial results."""
 
-from functools import partial
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -50,10 +49,8 @@ class DeviceSchedule:
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         self._params = params
-        self._device = device
         self._staged_lists = StagedArrays()
         self._staged_addresses = StagedArrays(torch.int64)
-        self._pages = allocate(1, torch.int32, device)
         self._parts = allocate(params.v_head_dim, params.dtype, device)
         self._part_lse = allocate(1, torch.float32, device)
         self.addresses: torch.Tensor | None = None
@@ -64,20 +61,13 @@ class DeviceSchedule:
         lists = schedule.lists()
         header = list(accumulate(map(len, lists), initial=len(lists) + 1))
         (on_device,) = self._staged_lists(step.uploads, np.concatenate([header, *lists]))
+        pages = on_device  # A launch without pages never reads them.
         if reads_pages:
-            self._copy_pages(step)
-        self.buffers = Buffers(on_device, self._pages, self._parts, self._part_lse)
+            pages = step.staged_page_entries(self._params.layer_group or 0)
+        self.buffers = Buffers(on_device, pages, self._parts, self._part_lse)
         if self._params.graph:
             addresses = np.array([buffer.data_ptr() for buffer in self.buffers])
             (self.addresses,) = self._staged_addresses(step.uploads, addresses)
-
-    def _copy_pages(self, step: Step) -> None:
-        """The kernels read a copy, because the cache may move a row's table before this step runs."""
-        entries = step.staged_page_entries(self._params.layer_group or 0)
-        length = entries.shape[0]
-        if length > self._pages.shape[0]:
-            self._pages = allocate(next_power_of_2(length), torch.int32, self._device)
-        step.uploads.then(partial(self._pages[:length].copy_, entries))
 
     def _reserve_parts(self, count: int, step: Step) -> None:
         """The parts are needed only while a layer runs, so they lie in the workspace that all plans share."""

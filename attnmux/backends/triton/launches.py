@@ -41,7 +41,7 @@ class AttendLaunch:
     Attributes:
         tile_pairs: The (query, head) pairs in a tile.
         tasks_per_item: The tasks that the kernel makes of each work item.
-        wave: The programs that the GPU runs at once.
+        wave: The programs that the device runs at once.
     """
 
     def __init__(self, kind: LaunchKind, item_list: int, params: PlanParams, device: torch.device) -> None:
@@ -62,7 +62,9 @@ class AttendLaunch:
         self._launches: dict[Hashable, Launch | None] = {}  # by what may differ between layers and steps
         self.tile_pairs = self._shape.pairs
         self.tasks_per_item = params.num_kv_heads * self._head.value_slices
-        self.wave = card.processors * tiles.tile_profile(kind.kernel, params, card).resident
+        self.wave = 1  # in Triton's interpreter
+        if device.type == "cuda":
+            self.wave = card.processors * tiles.tile_profile(kind.kernel, params, card).resident
 
     def tasks_of(self, queries: int) -> int:
         """Returns the tasks of a segment with so many queries, if its keys are not split."""

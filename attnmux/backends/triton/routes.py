@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from attnmux.backends.triton.tiles import KERNELS, MOST_PAIRS, PREFILL, tile_profile
+from attnmux.backends.triton.tiles import KERNELS, MOST_PAIRS, PREFILL, kernel_index, tile_profile
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
@@ -28,11 +28,18 @@ def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
 
 def _sort_by_size(group: Group, params: PlanParams) -> list[Group]:
     """Returns a group for each kernel that has segments, the largest tile first."""
-    places = np.searchsorted(MOST_PAIRS, group.segments.q_len * params.group_size)
-    present = np.bincount(places).nonzero()[0].tolist()
-    if len(present) == 1:
-        return [group._replace(kernel=KERNELS[present[0]])]
-    return [group.take(places == place)._replace(kernel=KERNELS[place]) for place in reversed(present)]
+    q_len = group.segments.q_len
+    smallest = kernel_index(int(q_len[q_len.argmin()]) * params.group_size)
+    largest = kernel_index(int(q_len[q_len.argmax()]) * params.group_size)
+    if smallest == largest:
+        return [group._replace(kernel=KERNELS[largest])]
+    indices = np.searchsorted(MOST_PAIRS, q_len * params.group_size)
+    parts = []
+    for index in range(largest, smallest - 1, -1):
+        members = (indices == index).nonzero()[0]
+        if len(members):
+            parts.append(group.take(members)._replace(kernel=KERNELS[index]))
+    return parts
 
 
 def _split_keys(group: Group, step: Step, params: PlanParams, card: Card) -> Group:

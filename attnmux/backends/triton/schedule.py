@@ -20,7 +20,7 @@ BOUND_LIST = 2
 ORDER_LIST = 3
 FIRST_ITEM_LIST = 4  # Each launch has one.
 
-_NOTHING = np.zeros(0, np.int32)
+_NOTHING = np.zeros(0, np.int64)
 
 
 class Merges(NamedTuple):
@@ -88,7 +88,7 @@ def schedule_group(group: Group, tile_pairs: int, step: Step, params: PlanParams
 def schedule_batch(launches: list[LaunchWork], num_tokens: int, step: Step, params: PlanParams) -> Schedule:
     """Schedules all of a call's groups. A token may be in several of them, or in none."""
     query_lists = [np.arange(num_tokens)]
-    arrays = [np.zeros((len(WorkItem._fields), 0), np.int32)]
+    arrays = [np.zeros((len(WorkItem._fields), 0), np.int64)]
     ends = []  # of each launch's items
     for launch in launches:
         for group in launch.groups:

@@ -47,9 +47,9 @@ class TileShape(NamedTuple):
     most_value_width: int = 256  # the elements of a value that it computes
 
 
-def kernels_up_to(pairs: int) -> tuple[str, ...]:
-    """Returns the kernels that segments of up to so many (query, head) pairs may need."""
-    return KERNELS[: bisect_left(MOST_PAIRS, pairs) + 1]
+def kernel_index(pairs: int) -> int:
+    """Returns which of `KERNELS` takes a segment of so many (query, head) pairs."""
+    return bisect_left(MOST_PAIRS, pairs)
 
 
 def body_size(params: PlanParams) -> int:
@@ -130,6 +130,7 @@ def tile_profile(kernel: str, params: PlanParams, card: Card) -> KernelProfile:
             merge_ns=2.0,
             min_split=64,
         )
-    if params.quantized:
-        return _PROFILES_8_BIT[tile]
-    return _PROFILES[tile]
+    profile = _PROFILES_8_BIT[tile] if params.quantized else _PROFILES[tile]
+    if tile > 16 and params.head_dim > 256:  # One such block fills a processor's shared memory.
+        return profile._replace(resident=1)
+    return profile

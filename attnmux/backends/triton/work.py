@@ -79,7 +79,7 @@ def whole_segments(group: Group, step: Step, params: PlanParams) -> WorkTable:
     """Returns an item for each segment. Where its results go is left to the caller."""
     segments = group.segments
     first_row, _ = step.row_range(params.input_type)
-    table = WorkTable(np.zeros((len(WorkItem._fields), segments.size), np.int32))
+    table = WorkTable(np.zeros((len(WorkItem._fields), segments.size), np.int64))
     items = table.items
     items.q_start[:] = segments.q_start
     items.q_len[:] = segments.q_len
@@ -106,19 +106,21 @@ def cut_keys(table: WorkTable, split: int, params: PlanParams) -> WorkTable:
     With `batch_invariant`, `split` is only the least size, and each item's own length decides.
     """
     k_len = table.items.k_len
-    size = np.full(table.size, split, np.int32)
+    size: Ints | int = int(split)
     if params.batch_invariant:
-        size = np.maximum(size, ceil_div(k_len, _INVARIANT_PIECES * _INVARIANT_UNIT) * _INVARIANT_UNIT)
+        size = np.maximum(split, ceil_div(k_len, _INVARIANT_PIECES * _INVARIANT_UNIT) * _INVARIANT_UNIT)
     counts = np.maximum(ceil_div(k_len, size), 1)
     table.items.is_part[:] = counts > 1
 
     pieces = table.repeat(counts)
-    size = size.repeat(counts)
-    first_key = ranges(0, counts).astype(np.int32) * size
+    if not isinstance(size, int):
+        size = size.repeat(counts)
+    first_key = ranges(0, counts) * size
     items = pieces.items
     items.k_start[:] += first_key
     items.offset[:] -= first_key
-    items.mask_start[:] += first_key
+    if params.mask == "custom":
+        items.mask_start[:] += first_key
     np.minimum(items.k_len - first_key, size, out=items.k_len)
     return pieces
 
@@ -131,11 +133,11 @@ def cut_queries(table: WorkTable, tile_pairs: int, group_size: int) -> Ints:
     keys = table.items.k_len
     q_len = table.items.q_len
     if int(q_len[q_len.argmax()]) * group_size > tile_pairs:
-        counts = ceil_div(q_len.astype(np.int64) * group_size, tile_pairs)
+        counts = ceil_div(q_len * group_size, tile_pairs)
         table = table.repeat(counts)
         items = table.items
         tile = ranges(0, counts)
         items.tile[:] = tile
         queries_so_far = (tile + 1) * tile_pairs // group_size
         keys = np.minimum(items.k_len, queries_so_far + items.offset + items.ahead)
-    return table.array.T[(-keys).argsort(kind="stable")].ravel()
+    return table.array.T.take((-keys).argsort(kind="stable"), 0).ravel()
