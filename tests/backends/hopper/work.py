@@ -137,7 +137,9 @@ class WorkListInTorch(BatchKernel):
         is_new = keys >= int(item["first_new_key"])
         if self.params.paged and operands.slots is None:
             is_new[:] = False
-        rows = [new[keys[is_new] + int(item["input_shift"]), kv_head].float()]
+        rows = [torch.zeros(0, pool.shape[-1])]
+        if is_new.any():
+            rows.append(new[keys[is_new] + int(item["input_shift"]), kv_head].float())
         if not is_new.all():
             old, size = keys[~is_new], self.params.page_size
             pages = self.pages[int(item["first_page"]) + old // size].long()

@@ -40,7 +40,10 @@ struct BlockLoader {
     int start = first_block_start(item);
 #pragma unroll 1
     do {
-      if (!args.pool_has_map && start >= item.key_begin && start + BLOCK_KEYS <= pool_end) {
+      const bool is_whole = start >= item.key_begin && start + BLOCK_KEYS <= item.key_end;
+      if (STORES_KEYS && is_whole && start >= pool_end) {
+        load_from_inputs(item, kv_head, start);
+      } else if (is_whole && start + BLOCK_KEYS <= pool_end && !args.pool_has_map) {
         load_by_rows(item, kv_head, start);
       } else {
         load_by_boxes(item, kv_head, start, pool_end);
@@ -66,6 +69,23 @@ struct BlockLoader {
       }
     }
     return shared.loaded_block<OPERAND>(count);
+  }
+
+  // A whole block of new keys. They lie in a row, so one lane copies them with a fraction of the instructions.
+  DEVICE void load_from_inputs(const Item &item, int kv_head, int start) {
+    const Source &inputs = args.inputs[OPERAND];
+    const int column = kv_head * int(inputs.head_stride / CACHE_ELEMENT_BYTES);
+    const int token = start + item.input_shift;
+    const u64 policy = l2_policy(item.readers == 1);
+    const u32 target = shared_address(wait_for_buffer());
+    Barrier &landed = shared.load_pipe(OPERAND).filling(count);
+    if (is_chosen_lane()) {
+#pragma unroll
+      for (int box = 0; box < BLOCK_BOXES; box++) {
+        copy_box(target + box * BOX_BYTES, &inputs.map, column, token + box * BOX_KEYS, 0, landed, policy);
+      }
+      landed.arrive_expecting(BLOCK_BOXES * BOX_BYTES);
+    }
   }
 
   // A whole block of pages that TMA cannot read, because they are no multiple of a box.

@@ -9,6 +9,13 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // Tells the compiler that all lanes hold the same value, so that it can use the warp's uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
 
+// True in one lane. Unlike a test of the lane's index, this tells the assembler that no other lane comes along.
+DEVICE bool is_chosen_lane() {
+  u32 chosen = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mov.u32 %0, 1; }" : "+r"(chosen));
+  return chosen;
+}
+
 template <typename T>
 DEVICE T *pointer_of_lane(T *pointer, int lane) {
   return reinterpret_cast<T *>(__shfl_sync(WHOLE_WARP, reinterpret_cast<u64>(pointer), lane));
