@@ -5,7 +5,9 @@ regions of one buffer on the host, and the metadata sends them together once eve
 """
 
 import weakref
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +15,13 @@ import torch
 from numpy.typing import NDArray
 
 from attnmux.arrays import ceil_div, next_power_of_2
+from attnmux.private_torch import current_raw_stream
 
 _SHARED_BYTES = 2**18
 _SHARED_SIZES = (2**12, 2**14, 2**16)  # of the regions that share that buffer; a larger one has a buffer of its own
 _ALIGNMENT = 16  # Kernels want each array aligned to so many bytes.
 _MAX_LAYOUTS = 256
+_MAX_KEPT_STAGINGS = 4  # A host that is further ahead of the GPU than this has time to allocate.
 
 
 class _Buffer:
@@ -33,6 +37,56 @@ class _Buffer:
         staging = torch.empty(end - start, dtype=torch.uint8, device="cpu", pin_memory=self.tensor.is_cuda)
         staging.numpy()[:] = self.host[start:end]
         self.tensor[start:end].copy_(staging, non_blocking=True)
+
+
+class _Staging:
+    """Pinned memory for one copy at a time, with an event that marks the end of that copy."""
+
+    def __init__(self) -> None:
+        self.copied = torch.cuda.Event()
+        with torch.inference_mode(False):
+            self.tensor = torch.empty(_SHARED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.host = self.tensor.numpy()
+        self.copies: dict[tuple[int, int], Callable[[], object]] = {}  # by their first byte and their end
+
+
+class _SharedGpuBuffer(_Buffer):
+    """The buffer that every step sends. It keeps its pinned memory and its views, since making them is slow."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(_SHARED_BYTES, device)
+        self._device = device
+        self._stagings: deque[_Staging] = deque()  # the longest unused first
+        self._stream = torch.cuda.current_stream(device)
+        self._stream_handle = self._stream.cuda_stream
+
+    def send(self, start: int, end: int) -> None:
+        """A staging is out of the queue until its event is recorded, so an interrupt cannot get it reused early."""
+        if self._stagings and self._stagings[0].copied.query():
+            staging = self._stagings.popleft()
+        elif len(self._stagings) < _MAX_KEPT_STAGINGS:
+            staging = _Staging()
+        else:
+            super().send(start, end)
+            return
+        end = ceil_div(end, _SHARED_SIZES[0]) * _SHARED_SIZES[0]  # This stays within the last region.
+        staging.host[start:end] = self.host[start:end]
+        copy = staging.copies.get((start, end))
+        if copy is None:
+            copy = partial(self.tensor[start:end].copy_, staging.tensor[start:end], non_blocking=True)
+            staging.copies[start, end] = copy
+        copy()
+        staging.copied.record(self._current_stream())
+        self._stagings.append(staging)
+
+    def _current_stream(self) -> torch.cuda.Stream:
+        """Torch takes several microseconds to build this object."""
+        if current_raw_stream(self._device.index) != self._stream_handle:
+            stream = torch.cuda.current_stream(self._device)
+            self._stream_handle = -1  # The two must never disagree, even after an interrupt.
+            self._stream = stream
+            self._stream_handle = stream.cuda_stream
+        return self._stream
 
 
 class Region:
@@ -136,7 +190,8 @@ class Uploads:
 
     def _reserve_shared(self, size: int) -> Region | None:
         if self._shared is None:
-            self._shared = _Buffer(_SHARED_BYTES, self._device)
+            is_gpu = self._device.type == "cuda"
+            self._shared = _SharedGpuBuffer(self._device) if is_gpu else _Buffer(_SHARED_BYTES, self._device)
         start = 0
         for index, place in enumerate(self._places):
             if place.size == size and place.owner() is None:

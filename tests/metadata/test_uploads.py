@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from attnmux import KVCacheParams, uploads
+from attnmux.private_torch import delay_gpu
 from attnmux.uploads import StagedArrays, Uploads
 from tests.helpers import HOPPER, Bench, assert_close
 
@@ -87,8 +88,24 @@ def test_pages_of_a_step_that_failed_before_its_copy_still_reach_the_device():
     bench.step([2, 0], [1, 17])
 
 
+@pytest.mark.gpu
+def test_every_copy_keeps_its_values_however_far_the_host_runs_ahead():
+    queue, staged = Uploads(torch.device("cuda", torch.cuda.current_device())), StagedArrays()
+    for _ in range(2):  # The second round finds the pinned memory of the first.
+        seen = []
+        delay_gpu(100_000_000)
+        for number in range(20):
+            queue.start_step()
+            (view,) = staged(queue, np.full(3, number))
+            queue.send()
+            seen.append(view.clone())
+        assert torch.stack(seen).tolist() == [[number] * 3 for number in range(20)]
+
+
 @pytest.mark.parametrize("backend", [HOPPER])
-def test_a_changing_step_is_one_copy(backend, copies):
+def test_a_changing_step_is_one_copy(backend, monkeypatch):
+    copies = mock.create_autospec(uploads._SharedGpuBuffer.send, side_effect=uploads._SharedGpuBuffer.send)
+    monkeypatch.setattr(uploads._SharedGpuBuffer, "send", copies)
     bench = Bench(backend)
     bench.step([0, 1], [16, 5])
     bench.step([1, 0], [1, 1])
