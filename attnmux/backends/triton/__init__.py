@@ -56,8 +56,8 @@ class TritonAttention(AttentionBackend):
         """
         reasons = []
         has_fp8_cache = params.kv_dtype == torch.float8_e4m3fn
-        if params.any_batch and cls._has_own_kernels():
-            reasons.append("its own make_kernel cannot serve a graph that takes any batch")
+        if params.any_batch and cls._runs_its_own_way():
+            reasons.append("its own route or kernels cannot serve a graph that takes any batch")
         if params.device_type != "cuda":
             if not interpreting():
                 reasons.append("it needs tensors on a GPU")
@@ -76,7 +76,8 @@ class TritonAttention(AttentionBackend):
             step: The step that is being planned.
             params: The static facts of the layer.
         """
-        return route_step(group, step, params)
+        # A graph that runs group by group cannot gain the launch for a prefix.
+        return route_step(group, step, params, may_share=not params.graph)
 
     @classmethod
     def make_kernel(cls, group: Group, params: PlanParams, device: torch.device) -> Kernel:
@@ -99,14 +100,14 @@ class TritonAttention(AttentionBackend):
             params: The static facts of the layer.
             device: The device of its tensors.
         """
-        if not params.graph or cls._has_own_kernels():
+        if not params.graph or cls._runs_its_own_way():
             return super().make_batch_kernel(params, device)
         from attnmux.backends.triton.batch_kernel import TritonBatchKernel
 
         return TritonBatchKernel(params, device)
 
     @classmethod
-    def _has_own_kernels(cls) -> bool:
-        """Whether a subclass has replaced the kernels, which TRITON's batch kernel would then bypass."""
-        owner = next(base for base in cls.__mro__ if "make_kernel" in vars(base))
-        return owner is not TritonAttention or cls.batch_kernel is not None
+    def _runs_its_own_way(cls) -> bool:
+        """Whether a subclass has replaced the route or the kernels, which TRITON's batch kernel would bypass."""
+        owner = next(base for base in cls.__mro__ if vars(base).keys() & {"route", "make_kernel", "batch_kernel"})
+        return owner is not TritonAttention

@@ -7,6 +7,7 @@ import torch
 
 from attnmux.backends.triton.buffers import DeviceSchedule
 from attnmux.backends.triton.launches import AttendLaunch, LaunchKind, MergeLaunch
+from attnmux.backends.triton.routes import route_step
 from attnmux.backends.triton.schedule import FIRST_ITEM_LIST, LaunchWork, schedule_batch
 from attnmux.backends.triton.tiles import DECODE, KERNELS, kernel_index
 from attnmux.forward.kernel import BatchKernel, Operands
@@ -14,8 +15,6 @@ from attnmux.forward.plan import describe_group
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.routing.card import card_of
-from attnmux.routing.prefixes import share_prefixes
 
 # A program without a task still costs time, so a step that has more than this gives each program several.
 _MOST_WAVES = 4
@@ -39,7 +38,6 @@ class TritonBatchKernel(BatchKernel):
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         super().__init__(params, device)
-        self._card = card_of(device)
         self._schedule = DeviceSchedule(params, device)
         self._num_tokens: int | None = None
         self._routed: list[Group] = []
@@ -53,9 +51,7 @@ class TritonBatchKernel(BatchKernel):
         if num_tokens != self._num_tokens:
             self._fix_launches(num_tokens)
 
-        if params.backend.keeps_route:  # Otherwise the route may hide keys, and needs each row's own.
-            groups = [part for group in groups for part in share_prefixes(group, step, params, self._card)]
-        routed = [part for group in groups for part in params.backend.route(group, step, params)]
+        routed = [part for group in groups for part in route_step(group, step, params, may_share=True)]
         work = {(each.kernel, each.sink_queries): LaunchWork([], each.attend.tile_pairs) for each in self._launches}
         for group in routed:
             work[group.kernel, group.sink_queries].groups.append(group)

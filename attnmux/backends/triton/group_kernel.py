@@ -1,4 +1,4 @@
-"""TRITON's kernel for one group, which serves the steps that run eagerly."""
+"""TRITON's kernel for one group, which serves eager steps, and the graphs of a subclass with its own route."""
 
 import torch
 

@@ -13,12 +13,10 @@ from attnmux.routing.prefixes import share_prefixes
 _INVARIANT_SPLIT = 512  # With `batch_invariant`, a piece has at least so many keys.
 
 
-def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
-    """Returns the launches for a group of a step, with its shared prefixes read once where that pays."""
+def route_step(group: Group, step: Step, params: PlanParams, *, may_share: bool) -> list[Group]:
+    """Returns the launches for a group of a step. If it `may_share`, shared prefixes are read once where that pays."""
     card = card_of(step.device)
-    parts = [group]
-    if not params.graph:  # Under a graph, only a kernel that takes any groups can share, and it does so itself.
-        parts = share_prefixes(group, step, params, card)
+    parts = share_prefixes(group, step, params, card) if may_share else [group]
     launches = []
     for part in parts:
         for launch in _sort_by_size(part, params):

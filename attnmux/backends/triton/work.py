@@ -89,7 +89,10 @@ def whole_segments(group: Group, step: Step, params: PlanParams) -> WorkTable:
         items.k_base[:] = step.page_table(params.layer_group or 0).starts[segments.row]
         items.k_start[:] = segments.k_start
     else:
-        items.k_base[:] = segments.input_starts(step.rows, first_row)
+        starts = segments.input_starts(step.rows, first_row)
+        if starts is None:
+            raise AssertionError("a group whose keys are only in the cache must read the pages")
+        items.k_base[:] = starts
 
     reach = group.window - 1 if group.window else _ANY_DISTANCE
     items.behind.fill(reach)
