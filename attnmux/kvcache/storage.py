@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from attnmux.arrays import Ints, next_power_of_2
-from attnmux.device import StreamOrder, Uploader, allocate, upload
+from attnmux.device import StreamOrder, allocate, upload
 from attnmux.errors import UnsupportedError
 from attnmux.kvcache.tables import PageTables
 
 CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FEWEST_UPLOADED_ENTRIES = 64
+_MOST_UNPADDED_CHANGES = 32
 STATES = -1  # stands for the recurrent state where a method takes a layer group
 
 # It is called with a function and some int32 arrays, uploads the arrays, and calls the function with their tensors.
@@ -149,7 +149,6 @@ class Storage:
         self.streams = StreamOrder(self.device)
         self._stacks = [[as_integers(stack) for stack in group] for group in stacks]
         self._device_tables: dict[int, torch.Tensor] = {}  # by layer group
-        self._upload_changes = Uploader(self.device)
 
     @classmethod
     def allocate(cls, layers: Sequence[LayerShape | None], pool_sizes: list[int], page: PageFormat) -> Self:
@@ -222,11 +221,11 @@ class Storage:
             tables.forget_changes()  # This comes last, in case the upload fails.
 
         where = changes[0] if len(changes) == 1 else np.concatenate(changes)
-        # The list is padded with repeats, so that most steps reuse the uploader's layout.
-        padded_length = next_power_of_2(max(len(where), _FEWEST_UPLOADED_ENTRIES))
-        where = where.take(np.arange(padded_length), mode="clip").astype(np.int64, copy=False)
+        if len(where) > _MOST_UNPADDED_CHANGES:  # Repeats keep the sizes few, and the uploader has a layout for each.
+            where = where.take(np.arange(next_power_of_2(len(where))), mode="clip")
+        where = where.astype(np.int64, copy=False)
         if send is None:
-            apply(*self._upload_changes(where.view(np.int32), tables.entries[where]))
+            apply(upload(where, self.device), upload(tables.entries[where], self.device))
         else:
             send(apply, where.view(np.int32), tables.entries[where])
         return table
