@@ -63,7 +63,7 @@ class HopperAttention(AttentionBackend):
             reasons.append("it has no kernel for MLA's generation phase")
         elif sizes not in HEAD_SIZES:
             reasons.append(f"it takes heads of 64, 128 or 256, or keys of 192 with values of 128; got {sizes}")
-        elif params.quantized and params.head_dim != params.v_head_dim:
+        elif params.quantized and params.head_dim != params.v_head_dim and not params.latent:
             reasons.append("it has no kernel for an 8-bit cache whose values are narrower than its keys")
         return reasons
 
