@@ -65,17 +65,27 @@ def try_type(model_type):
         warnings.simplefilter("ignore")
         try:
             model = tiny_model(model_type)
-            eager_logits(model, random_tokens(8))
         except Exception as error:
-            untried = Outcome(Verdict.UNTRIED, _why_untried(error))
+            untried = Outcome(Verdict.UNTRIED, _why_not_built(error))
             return Trial(untried, untried)
-        return Trial(paged=_judge(_check_paged, model), plain=_judge(partial(_check_plain, model_type), model))
+        paged = _judge(_check_paged, model)
+        if not _takes_token_ids(model):
+            return Trial(paged, plain=Outcome(Verdict.UNTRIED, "it does not run on token ids alone"))
+        return Trial(paged, plain=_judge(partial(_check_plain, model_type), model))
 
 
-def _why_untried(error):
+def _why_not_built(error):
     if isinstance(error, ImportError):
-        return "it needs another package"
-    return "Transformers itself does not run its shrunken default configuration on token ids"
+        return "it needs a package that is not installed"
+    return "the script cannot shrink its configuration"
+
+
+def _takes_token_ids(model):
+    try:
+        eager_logits(model, random_tokens(7))
+    except (ValueError, RuntimeError):
+        return False
+    return True
 
 
 def _judge(check, model):
@@ -150,16 +160,12 @@ def render(trials):
     """The generated part of the page."""
     paged = {model_type: trial.paged for model_type, trial in trials.items()}
     plain = {model_type: trial.plain for model_type, trial in trials.items()}
-    plain_exceptions = {
-        model_type: outcome
-        for model_type, outcome in plain.items()
-        if outcome.verdict not in (Verdict.RUNS, Verdict.UNTRIED)
-    }
+    plain_exceptions = {name: outcome for name, outcome in plain.items() if outcome.verdict is not Verdict.RUNS}
     paragraphs = [
         f"Transformers {transformers.__version__} has {len(trials)} causal model types, "
         f"and `PagedModel` runs {_count_running(paged)} of them.",
         _table("`PagedModel`", paged),
-        f'`attn_implementation="attnmux"` runs {_count_running(plain)}: all that were tried, except these.',
+        f'`attn_implementation="attnmux"` runs {_count_running(plain)}, which are all but these.',
         _table('`attn_implementation="attnmux"`', plain_exceptions),
     ]
     return "\n\n".join(paragraphs)

@@ -4,9 +4,10 @@ Windows, chunks and thresholds shrink too, so that a few dozen tokens reach what
 """
 
 import dataclasses
+from functools import partial
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from tests.integrations.transformers.models import MIXED, VOCAB, WINDOW
 
@@ -169,17 +170,29 @@ def _per_layer_lists(default):
 
 def tiny_model(model_type, head_dim=16, attn_implementation="eager", **overrides):
     """A model whose weights are large enough that positions, masks and recurrent states move its logits."""
-    config = tiny_config(CONFIG_MAPPING[model_type], head_dim, **overrides)
+    build = _builder(model_type, head_dim, overrides)
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config, attn_implementation="eager").num_parameters()
+        size = build(attn_implementation="eager").num_parameters()
     if size > MAX_PARAMETERS:
         raise ValueError(f"{model_type} still has {size} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation, dtype=torch.float32)
+    model = build(attn_implementation=attn_implementation, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             _enlarge(name, weight, HEADS * head_dim)
     return model.eval()
+
+
+def _builder(model_type, head_dim, overrides):
+    config_class = CONFIG_MAPPING[model_type]
+    if model_type.startswith("musicgen"):  # Its model takes the configuration of the decoder alone.
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+        return partial(model_class._from_config, tiny_config(model_class.config_class, head_dim, **overrides))
+    if model_type == "gemma4_assistant":  # It has no valid default to start from.
+        no_layer_inputs = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        text_config = tiny_config(CONFIG_MAPPING["gemma4_text"], head_dim, **no_layer_inputs)
+        return partial(AutoModelForCausalLM.from_config, config_class(text_config=text_config))
+    return partial(AutoModelForCausalLM.from_config, tiny_config(config_class, head_dim, **overrides))
 
 
 def _enlarge(name, weight, hidden_size):

@@ -39,8 +39,7 @@ def test_a_type_runs_or_is_refused_as_the_page_says(model_type):
     if is_the_pages_version():
         paged, plain = stated_outcomes()
         assert str(trial.paged) == paged[model_type]
-        if trial.plain.verdict is not Verdict.UNTRIED:
-            assert str(trial.plain) == plain.get(model_type, "Runs")
+        assert str(trial.plain) == plain.get(model_type, "Runs")
 
 
 def test_the_page_lists_as_many_types_as_it_counts():
