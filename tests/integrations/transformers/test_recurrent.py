@@ -32,18 +32,35 @@ def test_padded_decode_and_the_choice_of_graphs(family, graphs_on_cpu):
     assert "waits for the device" in reason if family in EXPERTS else reason is None
 
 
+@torch.no_grad()
+def for_bfloat16(family):
+    """A model on which Transformers' own bfloat16 logits err by under 2%, and a lost state moves them by over 10%."""
+    overrides = {}
+    if family in EXPERTS:  # Every token goes to every expert, so that rounding cannot reroute it.
+        overrides["num_experts_per_tok"] = 4
+    if family == "granitemoehybrid":
+        overrides["attention_multiplier"] = 0.125
+    model = tiny_model(family, head_dim=64, **overrides)
+    model.get_input_embeddings().weight.normal_()
+    for name, weight in model.named_parameters():
+        if name.endswith("out_proj.weight"):
+            weight.mul_(0.25)
+    return model
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_through_auto(family):
-    # Every token goes to every expert, so that rounding cannot reroute it.
-    all_experts = {"num_experts_per_tok": 4} if family in EXPERTS else {}
-    reason = check_life_cycle(*on_gpu(tiny_model(family, head_dim=64, **all_experts)))
+    model, reference = on_gpu(for_bfloat16(family))
+    # Nemotron-H casts its logits to float32, which would have them judged as if it had computed in float32.
+    model.register_forward_hook(lambda module, args, output: setattr(output, "logits", output.logits.bfloat16()))
+    reason = check_life_cycle(model, reference)
     assert (reason is not None) == (family in EXPERTS), reason
 
 
 @pytest.mark.gpu
 def test_a_decode_step_is_replayed_without_calling_the_mixers():
-    model, reference = on_gpu(tiny_model(QWEN, head_dim=64))
+    model, reference = on_gpu(for_bfloat16(QWEN))
     tokens = random_tokens(12)
     expected = eager_logits(reference, tokens)
     with PagedModel(model, max_tokens=256) as paged:
