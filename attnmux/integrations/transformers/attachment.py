@@ -1,6 +1,7 @@
 """Deciding whether a model can run on pages, and holding its patches for as long as some `PagedModel` uses it."""
 
 from contextlib import AbstractContextManager
+from inspect import signature
 from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
@@ -166,6 +167,10 @@ def _check_frame(model: Any) -> None:
     """Refuses a model on which no pass could even start."""
     if model.get_output_embeddings() is None:
         raise UnsupportedError("it has no language-model head; load it with AutoModelForCausalLM or a Seq2Seq class")
+    if not hasattr(model.get_input_embeddings(), "weight"):
+        raise UnsupportedError("it embeds several codebooks at each position, and not one token")
+    if "shared_kv_states" in signature(model.forward).parameters:
+        raise UnsupportedError("it is a draft head, which runs on another model's states and keys")
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) > 1:
         raise UnsupportedError(f"its weights are spread over {', '.join(sorted(devices))}")

@@ -121,10 +121,10 @@ class Graphs:
         graphs = self._graphs_of(kind)
         inputs = self._inputs(kind, batch, shifts)
         try:
-            if isinstance(graphs, DecodeGraphs):
-                logits = graphs.step(batch.ids, *inputs)
-            else:
+            if isinstance(graphs, StepGraphs):
                 logits = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0)
+            else:
+                logits = graphs.step(batch.ids, *inputs)
         except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
             self._note_refusal(kind, refusal)
             return None
