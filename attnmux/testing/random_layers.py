@@ -108,7 +108,7 @@ def _latent(dice: Dice, heads: int, like: Layer) -> Layer:
         layer = deepseek(heads, dice.maybe(0.4, LATENT_FP8))
         layer = replace(layer, mla=dice.choice([layer.mla, _SMALL_MLA]))
     if layer.mla and dice.chance(0.25):
-        odd = {"qk_rope_head_dim": 0, "kv_lora_rank": dice.choice([layer.mla.qk_nope_head_dim, 40])}
+        odd = {"qk_rope_head_dim": 0, "v_head_dim": 24, "kv_lora_rank": dice.choice([layer.mla.qk_nope_head_dim, 40])}
         layer = replace(layer, mla=layer.mla.model_copy(update=odd), position=None)
     return replace(layer, window=like.window, soft_cap=like.soft_cap, batch_invariant=like.batch_invariant)
 
