@@ -147,6 +147,29 @@ def test_rejected_drafts_are_rewound(family, graphs_on_cpu):
         assert_logits(paged.step({0: [tokens[done]]}), expected[done : done + 1])
 
 
+@pytest.mark.parametrize("family", ["lfm2", "mamba"])
+def test_new_weights_drop_the_saved_states(family):
+    model, changed, tokens = tiny_model(family), tiny_model(family), random_tokens(11)
+    changed.get_input_embeddings().weight.data.neg_()
+    expected = eager_logits(changed, tokens)
+    with PagedModel(model, max_tokens=256, tokens_per_block=4, enable_block_reuse=True) as paged:
+        paged.ingest({0: tokens})
+        assert paged.cache.match_prefix(tokens) == 8
+        model.load_state_dict(changed.state_dict())
+        assert paged.admit(1, tokens) == 0
+        assert_logits(paged.step({1: tokens}), expected[-1:])
+
+
+def test_a_model_attached_in_inference_mode_steps_outside_it():
+    model, tokens = tiny_model(QWEN), random_tokens(6)
+    expected = eager_logits(model, tokens)
+    with torch.inference_mode():
+        paged = PagedModel(model, max_tokens=64)
+        paged.step({0: tokens[:5]})
+    with paged:
+        assert_logits(paged.step({0: tokens[5:]}), expected[-1:])
+
+
 def test_beams_exchange_their_states():
     model, beams = tiny_model("falcon_h1"), [random_tokens(7, seed) for seed in range(3)]
     expected = [eager_logits(model, [*beams[parent], 10 + beam])[-1] for beam, parent in enumerate([2, 0, 0])]
