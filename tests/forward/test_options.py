@@ -32,6 +32,7 @@ OPTIONS = {  # fields of the layer or of the scenario
     "longrope": {"position": rotary(16, "long_rope", scale_type="longrope", **LENGTHS, **FACTORS)},
     "mrope": {"position": rotary(16, "mrope", mrope_section=(2, 3, 3)), "position_ids": True},
     "position_ids": {"position": rotary(16), "position_ids": True},
+    "own_angles": {"position": rotary(16), "own_angles": True},
     "alibi": {"position": ALIBI},
     "alibi_tp": {"position": ALIBI, "tp_size": 3, "tp_rank": 2},
     "relative": {"position": PositionalEmbeddingParams("relative", max_distance=40)},
@@ -97,7 +98,8 @@ COMBINATIONS += random.Random(0).sample([pair for pair in PAIRS if pair not in K
 
 
 def test_every_field_of_a_layer_is_an_option():
-    assert LAYER_FIELDS - set().union(*OPTIONS.values()) == {"heads", "kv_heads", "mla"}
+    tested_elsewhere = {"heads", "kv_heads", "mla", "v_head_dim", "kv_source", "uses_spans"}
+    assert LAYER_FIELDS - set().union(*OPTIONS.values()) == tested_elsewhere
 
 
 @pytest.mark.parametrize(("backend", "device"), EVERYWHERE)
