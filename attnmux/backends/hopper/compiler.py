@@ -1,4 +1,4 @@
-"""Compiling a variant of the kernel with NVRTC, and keeping the result on disk."""
+"""Compiling HOPPER's kernels with NVRTC, and keeping the result on disk."""
 
 import hashlib
 import logging
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from attnmux.backends.hopper.variant import Variant
+from attnmux.backends.hopper.variant import Program
 from attnmux.errors import BackendUnavailableError
 
 logger = logging.getLogger(__name__)
@@ -21,17 +21,17 @@ _DIGEST_BYTES = 32
 
 
 class Compiled(NamedTuple):
-    """What NVRTC made of a variant."""
+    """What NVRTC made of a kernel."""
 
     cubin: bytes
     log: str  # The assembler's report of registers, spills and serialised products.
 
 
-def compile_variant(variant: Variant) -> Compiled:
-    """Compiles a variant, which needs no GPU."""
+def compile_program(program: Program) -> Compiled:
+    """Compiles a kernel, which needs no GPU."""
     headers = dict(_sources())
-    main = headers.pop(b"attend.cu")
-    return _compile(main, headers, _options(variant), f"HOPPER's kernel for {variant}")
+    main = headers.pop(f"{program.name}.cu".encode())
+    return _compile(main, headers, _options(program), f"HOPPER's kernel for {program}")
 
 
 def check_compiler() -> None:
@@ -40,7 +40,7 @@ def check_compiler() -> None:
 
 
 def _compile(main: bytes, headers: dict[bytes, bytes], options: list[bytes], name: str) -> Compiled:
-    program = _checked(nvrtc.nvrtcCreateProgram(main, b"attend.cu", len(headers), [*headers.values()], [*headers]))
+    program = _checked(nvrtc.nvrtcCreateProgram(main, b"main.cu", len(headers), [*headers.values()], [*headers]))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -55,12 +55,12 @@ def _compile(main: bytes, headers: dict[bytes, bytes], options: list[bytes], nam
     return Compiled(bytes(cubin), report)
 
 
-def cubin_of(variant: Variant) -> bytes:
-    """The variant's machine code: from the disk if it is there and whole, and otherwise compiled and saved."""
-    path = cache_path(variant)
+def cubin_of(program: Program) -> bytes:
+    """The kernel's machine code: from the disk if it is there and whole, and otherwise compiled and saved."""
+    path = cache_path(program)
     cubin = _read(path)
     if cubin is None:
-        cubin = compile_variant(variant).cubin
+        cubin = compile_program(program).cubin
         try:
             _write(path, cubin)
         except OSError as error:
@@ -70,9 +70,9 @@ def cubin_of(variant: Variant) -> bytes:
     return cubin
 
 
-def cache_path(variant: Variant) -> Path:
+def cache_path(program: Program) -> Path:
     """The file's name covers the source, the options and the compiler, so a stale kernel is never found."""
-    identity = repr((_sources(), _options(variant), nvrtc.nvrtcVersion()[1:]))
+    identity = repr((_sources(), program.name, _options(program), nvrtc.nvrtcVersion()[1:]))
     folder = os.environ.get("ATTNMUX_CACHE_DIR")
     if not folder:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attnmux")
@@ -105,10 +105,10 @@ def _sources() -> tuple[tuple[bytes, bytes], ...]:
     return tuple((path.name.encode(), path.read_bytes()) for path in sorted(SOURCES.glob("*.cu*")))
 
 
-def _options(variant: Variant) -> list[bytes]:
-    macros = [f"-D{name}={int(value)}" for name, value in variant.macros().items()]
+def _options(program: Program) -> list[bytes]:
+    macros = [f"-D{name}={int(value)}" for name, value in program.macros().items()]
     options = [_ARCHITECTURE, "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"]
-    return [option.encode() for option in options + macros]
+    return [option.encode() for option in (*options, *program.options, *macros)]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

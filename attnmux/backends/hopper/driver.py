@@ -1,4 +1,4 @@
-"""Loading and launching a compiled variant through CUDA's driver API."""
+"""Loading and launching a compiled kernel through CUDA's driver API."""
 
 import ctypes
 import threading
@@ -9,32 +9,31 @@ import torch
 from cuda.bindings import driver
 
 from attnmux.backends.hopper.compiler import cubin_of
-from attnmux.backends.hopper.layout import Arguments
-from attnmux.backends.hopper.variant import SHARED_BYTES, Variant
+from attnmux.backends.hopper.variant import Program
 from attnmux.private_torch import current_raw_stream
 
 _thread = threading.local()
 
 
 class Launcher:
-    """Launches one variant on the current stream, with a thread block for each processor."""
+    """Launches one kernel on the current stream, with so many thread blocks."""
 
-    def __init__(self, variant: Variant, device: torch.device, processors: int) -> None:
+    def __init__(self, program: Program, device: torch.device, blocks: int) -> None:
         self._device_index = device.index
-        self._function = _load(variant, device.index)
+        self._function = _load(program, device.index)
         may_overlap = driver.CUlaunchAttribute()
         may_overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         may_overlap.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
-        config.gridDimX = processors
-        config.blockDimX = variant.threads
+        config.gridDimX = blocks
+        config.blockDimX = program.threads
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes = SHARED_BYTES
+        config.sharedMemBytes = program.shared_bytes
         config.attrs = [may_overlap]
         self._stream = 0
         self._parameters = ctypes.c_void_p()  # The driver takes an array with the address of each parameter.
 
-    def launch(self, arguments: Arguments, overlaps: bool) -> None:
+    def launch(self, arguments: ctypes.Structure, overlaps: bool) -> None:
         """If it `overlaps`, the launch may begin while the kernel before it still runs."""
         self._config.numAttrs = 1 if overlaps else 0
         stream = current_raw_stream(self._device_index)
@@ -62,11 +61,11 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @cache  # A captured graph may launch the function at any time, so it is never unloaded.
-def _load(variant: Variant, device_index: int) -> Any:
+def _load(program: Program, device_index: int) -> Any:
     with torch.cuda.device(device_index):
         ensure_context()
-        module = checked(driver.cuModuleLoadData(cubin_of(variant)))
-        function = checked(driver.cuModuleGetFunction(module, b"attend"))
+        module = checked(driver.cuModuleLoadData(cubin_of(program)))
+        function = checked(driver.cuModuleGetFunction(module, program.name.encode()))
         shared_size = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, shared_size, SHARED_BYTES))
+        checked(driver.cuFuncSetAttribute(function, shared_size, program.shared_bytes))
     return function

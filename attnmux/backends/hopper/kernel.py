@@ -7,24 +7,25 @@ from attnmux.backends.hopper.driver import Launcher, ensure_context
 from attnmux.backends.hopper.layout import Arguments, QuerySource
 from attnmux.backends.hopper.planner import Planner
 from attnmux.backends.hopper.tensor_maps import describe_inputs, describe_pool, is_within_reach, pool_has_map
-from attnmux.backends.hopper.variant import BOX_KEYS, Variant
+from attnmux.backends.hopper.variant import BOX_KEYS, Scheduler, Variant
 from attnmux.backends.hopper.work_list import DeviceWorkList
 from attnmux.errors import InvalidInputError
 from attnmux.forward.kernel import BatchKernel, Inputs, Operands
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
+from attnmux.private_torch import current_device_index
 from attnmux.routing.card import card_of
 
-_SINK_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # SinkType in cuda/work.cuh
+_SINK_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # SinkType in cuda/arguments.cuh
 _MOST_QUERY_ELEMENTS = 8 * 2**32  # The kernel counts their chunks of 8 in 32 bits.
 
 
 class HopperKernel(BatchKernel):
-    """Plans each step on the host, uploads its work list, and launches the variant that the layers need.
+    """Has the device make each step's work list, and launches the variant that the layers need.
 
     The kernel reads the list and the pages before it waits for the kernel that precedes it. So a step's first launch,
-    which may come straight after whatever writes those, does not overlap its predecessor.
+    which may come straight after the scheduler's, does not overlap its predecessor.
     """
 
     applies_epilogue = True
@@ -32,14 +33,15 @@ class HopperKernel(BatchKernel):
 
     def __init__(self, params: PlanParams, device: torch.device) -> None:
         super().__init__(params, device)
-        card = card_of(device)
-        self._launcher = Launcher(Variant.of(params), device, card.processors)
-        self._planner = Planner(params, card)
+        self._planner = Planner(params, card_of(device))
+        geometry = self._planner.geometry
+        self._scheduler = Launcher(Scheduler(), device, blocks=1)
+        self._launcher = Launcher(Variant.of(params), device, geometry.processors)
+        self._work_list = DeviceWorkList(params, geometry, device)
         self._arguments: dict[tuple[object, ...], Arguments] = {}  # by pool, so one for each layer
-        self._work_list = DeviceWorkList(params, device, card.processors)
         self._has_work = False
         self._inputs_need_maps = False
-        self._follows_upload = False
+        self._follows_scheduler = False
 
     def plan(self, groups: list[Group], step: Step, num_tokens: int, steady: bool) -> None:
         params = self.params
@@ -51,9 +53,8 @@ class HopperKernel(BatchKernel):
         self.writes_cache = self._planner.stores_keys
         # TMA copies any whole box of new keys. Encoding maps costs time, so eager decode has none.
         self._inputs_need_maps = params.graph or step.rows.cross or not step.rows.single
-        pages = step.staged_page_entries(params.layer_group or 0) if params.paged else None
-        self._work_list.stage(step.uploads, self._planner, pages)
-        self._follows_upload = True
+        self._work_list.stage(self._planner, step)
+        step.uploads.then(self._schedule)
 
     def run(self, operands: Operands) -> None:
         ensure_context()
@@ -75,24 +76,29 @@ class HopperKernel(BatchKernel):
         arguments.borrowed_parts = _address(parts)
         # The launch takes only addresses, so what is allocated for it must live until it is queued.
         temporaries = (parts, self._set_new_keys(arguments, operands), _set_epilogue(arguments, operands))
-        self._launcher.launch(arguments, overlaps=not self._follows_upload)
-        self._follows_upload = False
+        self._launcher.launch(arguments, overlaps=not self._follows_scheduler)
+        self._follows_scheduler = False
         del temporaries
 
     def explain(self) -> list[str]:
         if not self._has_work:
             return []
         planner = self._planner
-        schedule = planner.schedule
-        facts = [
-            f"{len(schedule.items) * planner.slices_per_item} work items on {planner.geometry.processors} processors",
-            f"{schedule.num_parts} partial results",
-        ]
+        teams = planner.geometry.processors // planner.slices_per_item
+        facts = [f"{len(planner.segments) - 1} segments on {teams} teams of {planner.slices_per_item} processors"]
         if planner.num_shared_prefixes:
             facts.append(f"{planner.num_shared_prefixes} shared prefixes read once")
         if planner.stores_keys:
             facts.append("it writes the cache unless keys need a rotation or a bias")
         return [f"one launch: {', '.join(facts)}"]
+
+    def _schedule(self) -> None:
+        if self.device.index != current_device_index():
+            with torch.cuda.device(self.device):
+                return self._schedule()
+        ensure_context()
+        self._scheduler.launch(self._work_list.job, overlaps=False)
+        self._follows_scheduler = True
 
     def _arguments_for(self, inputs: Inputs) -> Arguments:
         """The layer's arguments, with those that never change already set."""

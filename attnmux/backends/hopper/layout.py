@@ -1,4 +1,4 @@
-"""The structures that the kernel reads, as the host writes them. cuda/work.cuh explains their fields."""
+"""The structures that the kernels read. work.cuh, tiles.cuh and arguments.cuh in cuda/ explain their fields."""
 
 from ctypes import Structure, c_float, c_int32, c_int64, c_ubyte, c_uint32, c_void_p
 from typing import TypeAlias
@@ -8,37 +8,49 @@ from numpy.typing import NDArray
 
 Records: TypeAlias = NDArray[np.void]
 
-ITEM = np.dtype(
-    [
-        (name, np.int32)
-        for name in (
-            "first_query",
-            "num_queries",
-            "key_begin",
-            "key_end",
-            "lowest_visible",
-            "highest_visible",
-            "first_page",
-            "first_new_key",
-            "input_shift",
-            "mask_start",
-            "mask_width",
-            "uses_sink_queries",
-            "readers",
-            "head_slice",
-            "next",
-            "num_parts",
-            "first_part",
-            "part",
-            "row",
-            "unused",
-        )
-    ]
+
+def _integers(*names: str) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int32) for name in names])
+
+
+SEGMENT = _integers(
+    "first_query",
+    "num_queries",
+    "key_begin",
+    "num_keys",
+    "offset",
+    "causal",
+    "window",
+    "first_page",
+    "first_new_key",
+    "input_shift",
+    "mask_start",
+    "mask_width",
+    "uses_sink_queries",
 )
-
-LISTED = 0  # an item's `num_parts` if its queries are in the list
-QUERY = np.dtype([(name, np.int32) for name in ("token", "part", "first_part", "num_parts")])
-
+ITEM = _integers(
+    "first_query",
+    "num_queries",
+    "key_begin",
+    "key_end",
+    "lowest_visible",
+    "highest_visible",
+    "first_page",
+    "first_new_key",
+    "input_shift",
+    "mask_start",
+    "mask_width",
+    "uses_sink_queries",
+    "readers",
+    "head_slice",
+    "next",
+    "num_parts",
+    "first_part",
+    "part",
+    "segment",
+    "tile",
+)
+QUERY = _integers("token", "part", "first_part", "num_parts")
 TensorMap = c_ubyte * 128
 
 
@@ -47,6 +59,7 @@ class WorkList(Structure):
 
     _fields_ = (
         ("items", c_void_p),
+        ("queue", c_void_p),
         ("queries", c_void_p),
         ("pages", c_void_p),
         ("parts", c_void_p),
@@ -54,10 +67,37 @@ class WorkList(Structure):
         ("parts_done", c_void_p),
         ("queue_position", c_void_p),
         ("store_counters", c_void_p),
-        ("queue_length", c_int32),
+        ("num_chains", c_int32),
         ("slices_per_item", c_int32),
+        ("part_heads", c_int32),
         ("stores_first", c_int32),
-        ("unused", c_int32),
+        ("unused", c_int32 * 2),
+    )
+
+
+class Job(Structure):
+    """The one parameter of the scheduler's launch."""
+
+    _fields_ = (
+        ("work", WorkList),
+        ("home", c_void_p),
+        ("segments", c_void_p),
+        ("tokens", c_void_p),
+        ("sums", c_void_p),
+        ("blocks_before", c_void_p),
+        ("sort_keys", c_void_p),
+        ("earlier_query", c_void_p),
+        ("latest_query", c_void_p),
+        ("first_parts", c_void_p),
+        ("num_segments", c_int32),
+        ("num_tokens", c_int32),
+        ("processors", c_int32),
+        ("slice_heads", c_int32),
+        ("sections", c_int32),
+        ("block_keys", c_int32),
+        ("batch_invariant", c_int32),
+        ("memory_cost", c_float),
+        ("unused", c_int32 * 2),
     )
 
 
@@ -88,7 +128,7 @@ class QuerySource(Structure):
 
 
 class Arguments(Structure):
-    """The one parameter of a launch."""
+    """The one parameter of a layer's launch."""
 
     _fields_ = (
         ("pool", Source * 2),

@@ -1,11 +1,14 @@
-"""Planning a step for the kernel: shared prefixes, tiles, their schedule, and where each item finds its keys."""
+"""The host's part in planning a step: shared prefixes, the table of segments, and bounds on the work list's size."""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from attnmux.arrays import Bools, Ints, ceil_div
-from attnmux.backends.hopper.schedule import Schedule, choose_slices_per_item, make_schedule
-from attnmux.backends.hopper.tiles import Geometry, cut_into_tiles
-from attnmux.backends.hopper.variant import Variant
+from attnmux.arrays import Ints, ceil_div
+from attnmux.backends.hopper.geometry import Geometry
+from attnmux.backends.hopper.layout import SEGMENT, Records
+from attnmux.backends.hopper.variant import FEWEST_INVARIANT_BLOCKS, LATE_ROUNDS, Variant
 from attnmux.forward.segments import Group
 from attnmux.forward.sharing import SharedPrefixes, find_shared_prefixes
 from attnmux.kvcache.views import PageTable
@@ -15,42 +18,60 @@ from attnmux.metadata.step import Step
 from attnmux.routing.card import Card
 
 
-class Planner:
-    """The host's work for a step. It touches no tensor, so it is tested without a GPU.
+class Bounds(NamedTuple):
+    """The most that the scheduler can make of a step. The host never learns the true numbers.
 
     Attributes:
-        schedule: The latest step's items and queries.
-        slices_per_item: The slices of heads that each item stands for.
-        stores_keys: Whether the kernel may write the cache itself in that step.
-        stores_first: Whether it must do so before it attends. Otherwise it reads the new keys from the inputs.
-        num_shared_prefixes: The prefixes that are read once for several rows.
+        items: The items.
+        queries: The entries in the list of queries.
+        part_rows: The partial results, counted once for each head.
     """
 
-    schedule: Schedule
+    items: int
+    queries: int
+    part_rows: int
+
+
+class Planner:
+    """The host's work for a step. It touches no tensor, and takes a few array operations whatever the batch.
+
+    Attributes:
+        segments: The latest step's segments. Every token of the call is in at least one.
+        tokens: The list that their `first_query` points into. None if each token is in just one segment, for then
+            `first_query` is the token itself.
+        num_tokens: The call's tokens.
+        slices_per_item: The slices of heads that each item stands for.
+        bounds: The room that the scheduler needs.
+        stores_keys: Whether the kernel may write the cache itself in that step.
+        stores_first: Whether it must do so before it attends. Otherwise it reads the new keys from the inputs.
+    """
+
+    segments: Records
+    tokens: Ints | None
+    bounds: Bounds
 
     def __init__(self, params: PlanParams, card: Card) -> None:
         self.geometry = Geometry.of(params, card)
+        self.num_tokens = 0
         self.slices_per_item = 0
         self.stores_keys = False
         self.stores_first = False
-        self.num_shared_prefixes = 0
         self._params = params
         self._may_store = Variant.of(params).stores_keys and params.paged
-        self._stream_team = choose_slices_per_item(self.geometry, only_streams=True)
-        self._arithmetic_team = choose_slices_per_item(self.geometry, only_streams=False)
-        self._age = 0
-        self._growing: Bools | None = None
+        self._prefixes: list[SharedPrefixes | None] = []  # for each group
+
+    @property
+    def num_shared_prefixes(self) -> int:
+        """The prefixes that are read once for several rows."""
+        return sum(prefixes.count for prefixes in self._prefixes if prefixes)
 
     def plan(self, groups: list[Group], step: Step, num_tokens: int, steady: bool) -> None:
         """Takes the arguments of `BatchKernel.plan`, for a call that has tokens."""
         params = self._params
-        first_row = step.row_range(params.input_type)[0]
         table = step.page_table(params.layer_group or 0) if params.paged else None
-        # A schedule stays balanced until its rows have grown by a block.
-        if steady and self._age < self.geometry.block_keys:
-            self._add_a_key_to_each_row(step.rows.slots)
-        else:
-            self._make_schedule(groups, step, table, first_row, num_tokens)
+        if not steady:
+            self._prefixes = [self._find_prefixes(group, table) for group in groups]
+        groups = _with_prefixes_apart(groups, self._prefixes)
 
         # A row finds its own new keys among the inputs, but not those of another row. An eager step then leaves the
         # write to a launch of its own, which a graph cannot add.
@@ -58,53 +79,152 @@ class Planner:
         self.stores_keys = self._may_store and (reads_own_keys or params.graph)
         self.stores_first = self.stores_keys and not reads_own_keys
 
-        items = self.schedule.items
-        row = self._item_rows
-        if table is not None:
-            items["first_page"] = table.starts[row]
-        if self.stores_first:
-            items["first_new_key"] = MAX_POSITION
-        elif self.stores_keys or table is None:
-            rows = step.rows
-            input_shift = rows.kv_starts[:-1] - rows.cached
-            if first_row:
-                input_shift -= rows.kv_starts[first_row]
-            items["first_new_key"] = rows.cached[row]
-            items["input_shift"] = input_shift[row]
+        self.num_tokens = num_tokens
+        self.segments = np.zeros(sum(group.segments.size for group in groups) + 1, SEGMENT)
+        tables = []
+        start = 0
+        for group in groups:
+            tables.append(self.segments[start : start + group.segments.size])
+            self._describe(tables[-1], group, step, table)
+            start += group.segments.size
+        num_queries = self._cover_all_tokens(groups, tables)
+        if not steady or params.batch_invariant:  # Only under batch invariance do the bounds grow with the keys.
+            self._find_sizes(groups, num_queries)
 
-    def _make_schedule(
-        self, groups: list[Group], step: Step, table: PageTable | None, first_row: int, num_tokens: int
-    ) -> None:
-        params = self._params
-        self._age = 0
-        self._growing = None
-        self.num_shared_prefixes = 0
-        if table is not None:
-            groups = [part for group in groups for part in self._share_prefixes(group, table)]
-        tiles = cut_into_tiles(groups, step.rows, first_row, num_tokens, self.geometry, params.mask == "custom")
-        self.slices_per_item = self._stream_team
-        if tiles.readers[tiles.readers.argmax()] > 1:
-            self.slices_per_item = self._arithmetic_team
-        self.schedule = make_schedule(tiles, self.geometry, self.slices_per_item, params.batch_invariant)
-        self._item_rows = self.schedule.items["row"].astype(np.int64)  # NumPy indexes faster with these.
-
-    def _add_a_key_to_each_row(self, lengths: Ints) -> None:
-        self._age += 1
-        items = self.schedule.items
-        if self._growing is None:  # The lengths include the new key, so the last step's items end one before.
-            self._growing = (items["key_end"] > 0) & (items["key_end"] == lengths[self._item_rows] - 1)
-        items["key_end"] += self._growing
-
-    def _share_prefixes(self, group: Group, table: PageTable) -> list[Group]:
-        prefixes = find_shared_prefixes(group, table, self._params)
-        if prefixes is None or not self._sharing_pays(prefixes):
-            return [group]
-        self.num_shared_prefixes += prefixes.count
-        return [prefixes.own_group(), prefixes.shared_group()]
-
-    def _sharing_pays(self, prefixes: SharedPrefixes) -> bool:
-        """It must save a block for each row that then needs a merge, and one for each processor besides."""
+    def _find_prefixes(self, group: Group, table: PageTable | None) -> SharedPrefixes | None:
+        """Sharing must save a block for each row that then needs a merge, and one for each processor besides."""
         geometry = self.geometry
+        prefixes = None if table is None else find_shared_prefixes(group, table, self._params)
+        if prefixes is None:
+            return None
         saved_reads = prefixes.sharers - ceil_div(prefixes.q_len, geometry.tile_queries)
         saved_blocks = int(np.dot(saved_reads, prefixes.k_len)) / geometry.block_keys
-        return saved_blocks > len(prefixes.members) + geometry.processors / geometry.num_slices
+        if saved_blocks <= len(prefixes.members) + geometry.processors / geometry.num_slices:
+            return None
+        return prefixes
+
+    def _describe(self, records: Records, group: Group, step: Step, table: PageTable | None) -> None:
+        segments = group.segments
+        rows = step.rows
+        first_row = step.row_range(self._params.input_type)[0]
+        records["first_query"] = segments.q_start
+        records["num_queries"] = segments.q_len
+        records["key_begin"] = segments.k_start
+        records["num_keys"] = segments.k_len
+        if group.causal or group.window:
+            records["offset"] = segments.offset
+            records["causal"] = group.causal
+        if group.window:
+            records["window"] = group.window
+        if group.sink_queries:
+            records["uses_sink_queries"] = True
+        if self._params.mask == "custom":
+            starts, widths = segments.mask_layout(rows, first_row)
+            records["mask_start"] = starts - segments.k_start
+            records["mask_width"] = widths
+        if table is not None:
+            records["first_page"] = table.starts[segments.row]
+        if self.stores_first:
+            records["first_new_key"] = MAX_POSITION
+        elif self.stores_keys or table is None:
+            first_new_key = rows.cached[segments.row]
+            input_starts = rows.kv_starts[segments.row]
+            if first_row:
+                input_starts -= rows.kv_starts[first_row]
+            records["first_new_key"] = first_new_key
+            records["input_shift"] = input_starts - first_new_key
+
+    def _cover_all_tokens(self, groups: list[Group], tables: list[Records]) -> int:
+        """Sets `tokens`, and puts those that see nothing, such as padding, in the last segment, which has no keys.
+
+        Returns:
+            The queries of all segments together.
+        """
+        unseen = self.segments[-1]
+        num_leading = _count_leading_tokens(groups)
+        if num_leading is not None:
+            self.tokens = None
+            if num_leading < self.num_tokens:
+                unseen["first_query"] = num_leading
+                unseen["num_queries"] = self.num_tokens - num_leading
+            return self.num_tokens
+
+        lists = []
+        num_listed = 0
+        is_unseen = np.ones(self.num_tokens, bool)
+        for group, records in zip(groups, tables, strict=True):
+            lists.append(group.token_list())
+            is_unseen[lists[-1]] = False
+            records["first_query"] = group.segments.q_len.cumsum() - group.segments.q_len + num_listed
+            num_listed += len(lists[-1])
+        self.tokens = np.concatenate([*lists, is_unseen.nonzero()[0]], dtype=np.int32)
+        unseen["first_query"] = num_listed
+        unseen["num_queries"] = len(self.tokens) - num_listed
+        return len(self.tokens)
+
+    def _find_sizes(self, groups: list[Group], num_queries: int) -> None:
+        geometry = self.geometry
+        longest = max([group.segments.q_len.item(group.segments.q_len.argmax()) for group in groups], default=0)
+        only_streams = longest <= geometry.tile_queries
+        self.slices_per_item = geometry.stream_team if only_streams else geometry.arithmetic_team
+        sections = geometry.num_slices // self.slices_per_item
+        teams = geometry.processors // self.slices_per_item
+
+        if self._params.batch_invariant:
+            splits, split_queries = self._bound_invariant_splits(groups)
+            splits *= sections
+            split_queries *= sections
+        else:
+            # A team adds at most one split as it streams or two as it multiplies, and one in each late round.
+            splits = teams if only_streams else (2 + LATE_ROUNDS) * teams
+            split_queries = splits * min(longest, geometry.tile_queries)
+
+        if self.tokens is None:
+            listed_queries = 0
+            parts = split_queries + min(split_queries, sections * num_queries)
+        else:
+            listed_queries = parts = split_queries + sections * num_queries
+        tiles = len(self.segments) + num_queries // geometry.tile_queries
+        # A part's rows begin at its number, and each section's heads push them one part further.
+        part_rows = (parts + sections) * self.slices_per_item * geometry.slice_heads
+        self.bounds = Bounds(items=sections * tiles + splits, queries=listed_queries, part_rows=part_rows)
+
+    def _bound_invariant_splits(self, groups: list[Group]) -> tuple[int, int]:
+        """The most pieces that are split off the tiles of one section, and the most queries that those have."""
+        geometry = self.geometry
+        teams = max(geometry.processors // geometry.num_slices, 1)
+        total_splits = 0
+        total_queries = 0
+        for group in groups:
+            segments = group.segments
+            most_blocks = segments.k_len // geometry.block_keys + 2
+            tiles = ceil_div(segments.q_len, geometry.tile_queries)
+            splits = np.minimum((most_blocks - 1) // FEWEST_INVARIANT_BLOCKS * tiles, teams)
+            total_splits += int(splits.sum())
+            total_queries += int(splits @ np.minimum(segments.q_len, geometry.tile_queries))
+        return total_splits, total_queries
+
+
+def _with_prefixes_apart(groups: list[Group], found: list[SharedPrefixes | None]) -> list[Group]:
+    """The prefixes may have been found in an earlier step, which these groups continue."""
+    parts = []
+    for group, prefixes in zip(groups, found, strict=True):
+        if prefixes is None:
+            parts.append(group)
+        else:
+            prefixes = replace(prefixes, group=group)
+            parts += [prefixes.own_group(), prefixes.shared_group()]
+    return parts
+
+
+def _count_leading_tokens(groups: list[Group]) -> int | None:
+    """How many of the call's first tokens the groups have, if they have each of those once and no other."""
+    if not groups:
+        return 0
+    if len(groups) > 1 or groups[0].tokens is not None:
+        return None
+    segments = groups[0].segments
+    count = int(np.add.reduce(segments.q_len))
+    if count != segments.q_start.item(-1) + segments.q_len.item(-1):
+        return None
+    return count

@@ -1,6 +1,7 @@
 """What selects a compiled kernel, and the sizes that follow from it. Head counts and page sizes are not among them."""
 
 from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
 
 import torch
 
@@ -8,14 +9,44 @@ from attnmux.metadata.params import PlanParams
 
 HEAD_SIZES = ((64, 64), (128, 128), (256, 256), (192, 128))  # of keys and of values
 TILE_PAIRS = 128  # The (query, head) pairs in a tile.
-WARPGROUP_PAIRS = 64  # A tile of no more is narrow: one warpgroup runs it.
 BOX_KEYS = 16  # The keys that one TMA copy moves.
 SHARED_BYTES = 227 * 1024  # All that a thread block can have.
+
+# The host sizes the scheduler's arrays by these.
+MOST_TEAMS = 256
+LATE_ROUNDS = 4  # The streams that come last give each team up to so many chains.
+FEWEST_INVARIANT_BLOCKS = 4  # Under batch invariance, no shorter tile is split.
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """The kernel that makes a step's work list. One compiled form serves all layers."""
+
+    name: ClassVar[str] = "schedule"
+    shared_bytes: ClassVar[int] = 0  # beyond those that it declares
+    options: ClassVar[tuple[str, ...]] = ("--fmad=false",)  # It then rounds as the tests' build for a CPU does.
+
+    threads: int = 512
+    warp_threads: int = 32
+
+    def macros(self) -> dict[str, int]:
+        """The definitions that the CUDA source expects."""
+        return {
+            "THREADS": self.threads,
+            "WARP_THREADS": self.warp_threads,
+            "MOST_TEAMS": MOST_TEAMS,
+            "LATE_ROUNDS": LATE_ROUNDS,
+            "FEWEST_INVARIANT_BLOCKS": FEWEST_INVARIANT_BLOCKS,
+        }
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One compiled form of the kernel."""
+    """One compiled form of the kernel that attends."""
+
+    name: ClassVar[str] = "attend"
+    shared_bytes: ClassVar[int] = SHARED_BYTES
+    options: ClassVar[tuple[str, ...]] = ()
 
     dtype: torch.dtype
     key_size: int
@@ -77,3 +108,6 @@ class Variant:
             "FP8_STAGES": fp8_stages,
             "SHARED_BYTES": SHARED_BYTES,
         }
+
+
+Program: TypeAlias = Scheduler | Variant

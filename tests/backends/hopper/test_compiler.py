@@ -14,7 +14,7 @@ pytest.importorskip("cuda.bindings.nvrtc", reason="cuda-bindings is not installe
 import attnmux
 from attnmux.backends import hopper
 from attnmux.backends.hopper import compiler, layout
-from attnmux.backends.hopper.variant import HEAD_SIZES, Variant
+from attnmux.backends.hopper.variant import HEAD_SIZES, Scheduler, Variant
 
 PLAIN = Variant(torch.bfloat16, 64, 64)
 VARIANTS = [
@@ -28,35 +28,48 @@ VARIANTS = [
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, vars(variant).values())))
 def test_a_variant_compiles_soon_with_no_spill_and_no_serialised_product(variant):
     began = time.thread_time()
-    log = compiler.compile_variant(variant).log
+    log = compiler.compile_program(variant).log
     assert time.thread_time() - began < 5
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, log
     assert not re.search("serializ|Performance Loss|setmaxnreg|warning", log), log
+
+
+def test_the_scheduler_compiles_soon_and_fits_the_shared_memory_that_needs_no_request():
+    began = time.thread_time()
+    log = compiler.compile_program(Scheduler()).log
+    assert time.thread_time() - began < 5
+    assert int(re.search(r"(\d+) bytes smem", log)[1]) <= 48 * 1024 and "warning" not in log, log
 
 
 @pytest.fixture
 def appended(monkeypatch):
     """Compiles the kernel with more source after it."""
 
-    def compile_with(text):
+    def compile_with(text, program=PLAIN):
         sources = dict(compiler._sources())
-        sources[b"attend.cu"] += text.encode()
+        sources[f"{program.name}.cu".encode()] += text.encode()
         monkeypatch.setattr(compiler, "_sources", lambda: tuple(sources.items()))
-        return compiler.compile_variant(PLAIN)
+        return compiler.compile_program(program)
 
     return compile_with
 
 
-def test_the_host_and_the_kernel_lay_the_structures_out_alike(appended):
-    structures = {"Item": layout.ITEM, "Query": layout.QUERY}
+@pytest.mark.parametrize(
+    ("program", "structures", "classes"),
+    [
+        (PLAIN, {"Item": layout.ITEM, "Query": layout.QUERY}, [layout.Source, layout.QuerySource, layout.Arguments]),
+        (Scheduler(), {"Segment": layout.SEGMENT}, [layout.WorkList, layout.Job]),
+    ],
+)
+def test_the_host_and_the_kernels_lay_the_structures_out_alike(appended, program, structures, classes):
     offsets = {name: {field: offset for field, (_, offset) in each.fields.items()} for name, each in structures.items()}
     sizes = {name: each.itemsize for name, each in structures.items()}
-    for each in layout.WorkList, layout.Source, layout.QuerySource, layout.Arguments:
+    for each in classes:
         offsets[each.__name__] = {field: getattr(each, field).offset for field, _ in each._fields_}
         sizes[each.__name__] = ctypes.sizeof(each)
     claims = [f"sizeof({name}) == {size}" for name, size in sizes.items()]
     claims += [f"__INTADDR__(&(({name} *)0)->{f}) == {at}" for name in offsets for f, at in offsets[name].items()]
-    assert appended("".join(f"static_assert({claim});\n" for claim in claims)).cubin
+    assert appended("".join(f"static_assert({claim});\n" for claim in claims), program).cubin
 
 
 def test_a_compiler_error_is_reported_with_its_log(appended):
@@ -77,7 +90,7 @@ class TestDiskCache:
     def compilations(self, monkeypatch, tmp_path):
         self.compiled = []
         monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(tmp_path / "kernels"))
-        monkeypatch.setattr(compiler, "compile_variant", self.compile)
+        monkeypatch.setattr(compiler, "compile_program", self.compile)
 
     def compile(self, variant):
         self.compiled.append(variant)

@@ -1,5 +1,6 @@
 """What is particular to HOPPER's kernel, on a GPU. The scenarios and the fuzzer cover the rest."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends.hopper.planner import Planner
+from attnmux.backends.hopper.layout import ITEM, WorkList
 from attnmux.testing import Fill, Fork, Layer, Row, Scenario, Step, reference_attention, run_scenario, scenarios
 from attnmux.testing.catalog import FP8, deepseek
+from benchmarks.workloads import WORKLOADS, random_workload
+from tests.backends.hopper.work import Schedule, plan
 from tests.helpers import Bench, assert_close, make_cache, make_metadata
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -102,26 +105,41 @@ def test_an_fp8_cache_takes_bfloat16_queries_outside_the_range_of_float16(magnit
 
 
 def test_an_item_reads_the_list_of_pages_that_it_names(monkeypatch):
+    from attnmux.backends.hopper.kernel import HopperKernel
+
     bench = Bench("HOPPER", 2**14)
     bench.step([0, 1], [4000, 4000])
-    plan, swapped = Planner.plan, []
+    schedule, swapped = HopperKernel._schedule, set()
 
-    def plan_with_other_pages(planner, groups, step, *others):
-        plan(planner, groups, step, *others)
-        items = planner.schedule.items
-        chosen = (items["row"] == 0) & (items["key_begin"] > 0) & (items["key_end"] < 3000)
-        items["first_page"][chosen] = step.page_table(0).starts[1]
-        swapped.extend(slice(item["key_begin"], item["key_end"]) for item in items[chosen])
+    def schedule_with_other_pages(kernel):
+        schedule(kernel)
+        tensors = kernel._work_list._tensors
+        for tensor in tensors["items"], tensors["queue"], tensors["home"][ctypes.sizeof(WorkList) :]:
+            on_host = tensor.cpu()
+            items = on_host.numpy().view(ITEM)
+            chosen = (items["segment"] == 0) & (items["key_begin"] > 0) & (items["key_end"] < 3000)
+            items["first_page"][chosen] = kernel._planner.segments["first_page"][1]
+            tensor.copy_(on_host)
+        items = Schedule(kernel._planner, kernel._work_list).items_of_first_slice()
+        items = items[items["first_page"] != kernel._planner.segments["first_page"][items["segment"]]]
+        swapped.update(items[["key_begin", "key_end"]].tolist())
 
-    monkeypatch.setattr(Planner, "plan", plan_with_other_pages)
+    monkeypatch.setattr(HopperKernel, "_schedule", schedule_with_other_pages)
     q, k, v = bench.draw(2)
     with bench.metadata.step([0, 1], [1, 1]):
         out = bench.layer(q, k, v, bench.metadata)
     assert swapped
-    for keys in swapped:
+    for begin, end in swapped:
         for mine, other in zip(bench.history[0], bench.history[1], strict=True):
-            mine[keys] = other[keys]
+            mine[begin:end] = other[begin:end]
     assert_close(out, bench.expect([0, 1], [1, 1], q, k, v))
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_device_makes_the_schedule_that_the_cpu_tests_check(invariant):
+    for workload in [*WORKLOADS.values(), *map(random_workload, range(8))]:
+        batch = (workload.rows, workload.heads, workload.kv_heads, workload.shared, {"batch_invariant": invariant})
+        assert plan(*batch, device="cuda").as_lists() == plan(*batch).as_lists(), workload.name
 
 
 def test_many_partial_results_hold_no_memory_between_layers():

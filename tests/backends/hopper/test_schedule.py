@@ -5,40 +5,12 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 
 import attnmux
+from attnmux.backends.hopper.variant import Scheduler
 from attnmux.testing import random_scenario, run_scenario
 from benchmarks.workloads import WORKLOADS, random_workload
-from tests.backends.hopper.work import HopperInTorch, WorkListInTorch, chains, loads, queries_of, visible
-from tests.helpers import make_metadata
-
-
-class PlanOnly(HopperInTorch):
-    class Kernel(WorkListInTorch):
-        def run(self, operands):
-            PlanOnly.planner = self.planner
-
-    @classmethod
-    def make_batch_kernel(cls, params, device):
-        return cls.Kernel(params, device)
-
-
-def plan(rows, heads=32, kv_heads=8, shared=0, layer=None, tables=None, **options):
-    """Plans rows of (new, total) tokens on pages of 16, whose first `shared` tokens are on the same pages."""
-    new, totals = np.array(rows).T
-    own = -(-(totals - shared) // 16)
-    starts = shared // 16 + own.cumsum() - own
-    tables = tables or [np.r_[: shared // 16, start : start + n] for start, n in zip(starts, own, strict=True)]
-    # No page is touched, so the memory is never really taken.
-    pools = torch.empty(2, shared // 16 + own.sum(), 16, kv_heads, 64, dtype=torch.bfloat16)
-    params = attnmux.KVCacheParams(True, totals - new, tables)
-    metadata = make_metadata(attnmux.KVCacheManager.from_buffers(pools[:1], pools[1:]), seq_lens=new)
-    metadata.kv_cache_params = params
-    metadata.prepare()
-    qkv = torch.empty(new.sum(), (heads + 2 * kv_heads) * 64, dtype=torch.bfloat16)
-    PlanOnly(0, heads, 64, kv_heads, **layer or {})(qkv, None, None, metadata, **options)
-    return PlanOnly.planner
+from tests.backends.hopper.work import HopperInTorch, PlanOnly, plan, visible
 
 
 def random_rows(rng):
@@ -71,14 +43,14 @@ def test_every_visible_pair_is_covered_exactly_once(rule, seed):
     heads, kv_heads = [(8, 2), (7, 1), (3, 3), (32, 8), (260, 2), (12, 6), (16, 1), (8, 8)][seed]
     shared = 1024 * (seed % 2)
     rows = random_rows(rng) + np.array([0, shared])
-    planner = plan(rows, heads, kv_heads, shared, layer, **options)
+    schedule = plan(rows, heads, kv_heads, shared, layer, **options)
 
     new, totals = rows.T
-    counts = np.zeros((planner.geometry.num_slices, new.sum(), totals.max()), np.int8)
+    counts = np.zeros((schedule.geometry.num_slices, new.sum(), totals.max()), np.int8)
     parts = [[[] for _ in range(new.sum())] for _ in counts]
-    for chain in chains(planner):
+    for chain in schedule.chains():
         for item, head_slice in chain:
-            queries, (keys, seen) = queries_of(planner, item), visible(item)
+            queries, (keys, seen) = schedule.queries_of(item), visible(item)
             counts[head_slice][np.ix_(queries["token"], keys)] += seen
             for query in queries.tolist():
                 parts[head_slice][query[0]].append(query)
@@ -86,15 +58,16 @@ def test_every_visible_pair_is_covered_exactly_once(rule, seed):
     keys = np.arange(totals.max())
     assert (counts == (sees(positions, keys) & (keys < totals.repeat(new)[:, None]))).all()
 
-    for of_slice in parts:
-        used = []
+    used_rows = []
+    for head_slice, of_slice in enumerate(parts):
         for queries in of_slice:
             ((first, count),) = {(first, count) for _, _, first, count in queries}
             assert count == len(queries)
             if count > 1:
                 assert sorted(part for _, part, _, _ in queries) == list(range(first, first + count))
-                used += range(first, first + count)
-        assert len(set(used)) == len(used) and max(used, default=-1) < planner.schedule.num_parts
+                used_rows += [row for _, part, _, _ in queries for row in schedule.part_rows(part, head_slice)]
+    assert len(set(used_rows)) == len(used_rows)
+    assert max(used_rows, default=-1) < schedule.planner.bounds.part_rows
 
 
 BATCHES = [*WORKLOADS.values(), *map(random_workload, range(40, 100))]
@@ -102,37 +75,45 @@ BATCHES = [*WORKLOADS.values(), *map(random_workload, range(40, 100))]
 
 @pytest.mark.parametrize("workload", BATCHES, ids=lambda workload: workload.name)
 def test_the_load_is_balanced(workload):
-    busy = loads(plan(workload.rows, workload.heads, workload.kv_heads, workload.shared))
+    busy = plan(workload.rows, workload.heads, workload.kv_heads, workload.shared).loads()
     assert busy.max() <= 1.15 * busy.mean() + 8  # blocks
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("workload", BATCHES[:24], ids=lambda workload: workload.name)
+def test_many_threads_make_the_schedule_that_one_does(workload, invariant):
+    alone = plan(workload.rows, workload.heads, workload.kv_heads, workload.shared, {"batch_invariant": invariant})
+    together = PlanOnly.kernel.make_schedule(Scheduler(threads=4, warp_threads=2))
+    assert together.as_lists() == alone.as_lists()
 
 
 @pytest.mark.parametrize("heads", [40, 48, 72, 96, 131, 200])
 def test_decode_uses_nearly_every_processor_whatever_the_heads(heads):
-    assert np.count_nonzero(loads(plan([(1, 4096)] * 16, heads, heads))) >= 0.9 * 132
+    assert np.count_nonzero(plan([(1, 4096)] * 16, heads, heads).loads()) >= 0.9 * 132
 
 
 def test_streaming_and_multiplying_begin_together():
-    planner = plan([(1500, 1500)] + [(1, 3000)] * 50)
-    first_wave = [chain[0][0]["readers"] == 1 for chain in chains(planner)][:132]
+    schedule = plan([(1500, 1500)] + [(1, 3000)] * 50)
+    first_wave = [chain[0][0]["readers"] == 1 for chain in schedule.chains()][:132]
     assert 66 < sum(first_wave) < 120
 
 
 def test_an_even_batch_that_fills_the_card_is_not_split():
-    assert plan([(1, 3000)] * 48).schedule.num_parts == 0
+    assert plan([(1, 3000)] * 48).items_of_first_slice()["num_parts"].tolist() == [1] * 48
 
 
 def test_a_shared_prefix_is_read_once_for_each_tile_and_a_short_one_is_left_alone():
-    planner = plan([(1, 4096 + 50)] * 40, shared=4096)
-    items = [item for chain in chains(planner) for item, head_slice in chain if head_slice == 0]
+    schedule = plan([(1, 4096 + 50)] * 40, shared=4096)
+    items = schedule.items_of_first_slice()
     assert sum(item["key_end"] - item["key_begin"] for item in items) == 2 * 4096 + 40 * 50
-    assert plan([(1, 100)] * 40, shared=32).num_shared_prefixes == 0
+    assert plan([(1, 100)] * 40, shared=32).planner.num_shared_prefixes == 0
 
 
 def test_a_row_is_cut_alike_in_any_batch_when_it_is_to_be_invariant():
     def cuts(rows):
-        planner = plan(rows, layer={"batch_invariant": True})
-        items = planner.schedule.items
-        return set(items[items["row"] == 0][["key_begin", "key_end", "num_queries"]].tolist())
+        schedule = plan(rows, layer={"batch_invariant": True})
+        items = schedule.items_of_first_slice()
+        return set(items[items["segment"] == 0][["key_begin", "key_end", "num_queries"]].tolist())
 
     for row in (1, 9000), (100, 20000), (700, 700):
         alone = cuts([row])
@@ -141,8 +122,8 @@ def test_a_row_is_cut_alike_in_any_batch_when_it_is_to_be_invariant():
 
 def test_the_kernel_stores_keys_only_if_no_other_row_reads_them_in_this_step():
     rows = [(32, 32), (4, 36)]
-    assert plan(rows).stores_keys
-    assert not plan(rows, tables=[[0, 1], [0, 1, 2]]).stores_keys
+    assert plan(rows).planner.stores_keys
+    assert not plan(rows, tables=[[0, 1], [0, 1, 2]]).planner.stores_keys
 
 
 @pytest.mark.parametrize("first", range(0, 120, 30))

@@ -115,7 +115,8 @@ DEVICE void write_results(const Arguments &args, const WorkList &work, const MyR
     const Query &query = rows.query[row];
     if (!__any_sync(WHOLE_WARP, query.num_parts > 0)) continue;
     const bool whole = query.num_parts == 1;
-    const i64 index = i64(whole ? query.token : query.part) * args.num_heads + rows.head[row];
+    const i64 first_head = whole ? i64(query.token) * args.num_heads : i64(query.part) * work.part_heads;
+    const i64 index = first_head + rows.head[row];
     const float total = quad_sum(softmax.total[row]);
     const float base = softmax.base[row];
     const float sink = whole ? rows.sink[row].logit(args) : MINUS_INFINITY;  // The merge adds that of a split row.

@@ -4,7 +4,7 @@
 // the keys outside the item: a zero weight would not cancel a NaN among their values.
 #pragma once
 #include "rows.cuh"
-#include "scheduler.cuh"
+#include "queue.cuh"
 
 DEVICE void load_queries(const Arguments &args, Shared &shared) {
   for_each_item(shared, [&](const Item &item, u32 n) {
@@ -40,10 +40,9 @@ struct BlockLoader {
     int start = first_block_start(item);
 #pragma unroll 1
     do {
-      const bool is_whole = start >= item.key_begin && start + BLOCK_KEYS <= item.key_end;
-      if (STORES_KEYS && is_whole && start >= pool_end) {
+      if (STORES_KEYS && start >= max(item.key_begin, pool_end) && start + BLOCK_KEYS <= item.key_end) {
         load_from_inputs(item, kv_head, start);
-      } else if (is_whole && start + BLOCK_KEYS <= pool_end && !args.pool_has_map) {
+      } else if (!args.pool_has_map && start >= item.key_begin && start + BLOCK_KEYS <= pool_end) {
         load_by_rows(item, kv_head, start);
       } else {
         load_by_boxes(item, kv_head, start, pool_end);
@@ -160,7 +159,7 @@ struct BlockLoader {
 // The warp that loads keys is furthest ahead, so it is also the one that fetches the items.
 DEVICE void load_keys(const Arguments &args, Shared &shared) {
   BlockLoader<KEYS> loader{args, shared};
-  schedule_items(args, shared, [&](const Item &item) { loader.load_item(item); });
+  take_items(args, shared, [&](const Item &item) { loader.load_item(item); });
 }
 
 DEVICE void load_values(const Arguments &args, Shared &shared) {

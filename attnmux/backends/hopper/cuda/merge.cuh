@@ -13,14 +13,14 @@ struct MergedParts {
   float sums[MERGED_CHUNKS][8] = {};
 
   // Adds up to PARTS_AT_ONCE of `count` parts, whose loads are in flight together. `row` is that of the first.
-  DEVICE void add(const Arguments &args, const WorkList &work, i64 row, int count) {
+  DEVICE void add(const WorkList &work, i64 row, int count) {
     const float *lse_source = work.part_lse + row;
     const uint4 *source = reinterpret_cast<const uint4 *>(work.parts) + row * OUTPUT_CHUNKS + lane_index() % 8;
     float lse[PARTS_AT_ONCE];
     uint4 chunks[PARTS_AT_ONCE][MERGED_CHUNKS] = {};
 #pragma unroll
     for (int part = 0; part < PARTS_AT_ONCE; part++) {
-      const u32 rows_on = part * args.num_heads;
+      const u32 rows_on = part * work.part_heads;
       lse[part] = MINUS_INFINITY;
       if (part >= count) continue;
       lse[part] = __ldcg(lse_source + rows_on);
@@ -75,7 +75,7 @@ DEVICE void merge_parts(const Arguments &args, const WorkList &work, const Query
   MergedParts merged;
 #pragma unroll 1
   for (int done = 0; done < query.num_parts; done += PARTS_AT_ONCE) {
-    merged.add(args, work, i64(query.first_part + done) * args.num_heads + head, query.num_parts - done);
+    merged.add(work, i64(query.first_part + done) * work.part_heads + head, query.num_parts - done);
   }
   merged.write(args, query.token, head, sink.logit(args));
 }
@@ -90,7 +90,7 @@ DEVICE void merge_completed_rows(const Arguments &args, const WorkList &work, co
   if (!__any_sync(WHOLE_WARP, has_part)) return;
 
   __syncwarp();  // The ticket must cover the stores of the whole quad.
-  u32 *counter = work.parts_done + i64(mine.first_part) * args.num_heads + my_head;
+  u32 *counter = work.parts_done + i64(mine.first_part) * work.part_heads + my_head;
   const bool is_last = has_part && draw_ticket(counter, mine.num_parts - 1) == mine.num_parts - 1;
   __syncwarp();
 #pragma unroll 1

@@ -1,6 +1,6 @@
 // Shared memory: the buffers through which the warps hand data to each other.
 #pragma once
-#include "work.cuh"
+#include "arguments.cuh"
 
 // The barriers of a ring of buffers. Both ends count what has passed through, and message n uses buffer n % STAGES.
 template <int STAGES>
@@ -95,7 +95,7 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Calls `work(item, n)` for each item that the scheduler gives this processor.
+// Calls `work(item, n)` for each item that the queue gives this processor.
 template <typename Work>
 DEVICE void for_each_item(Shared &shared, Work work) {
   for (u32 n = 0;; n++) {

@@ -2,8 +2,6 @@
 #pragma once
 #include "variant.cuh"
 
-constexpr u32 WHOLE_WARP = 0xffffffff;
-
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // Tells the compiler that all lanes hold the same value, so that it can use the warp's uniform registers.

@@ -1,6 +1,6 @@
 // From a block's scores to its weights: the soft cap, the masks and the online softmax, all in base 2.
 #pragma once
-#include "work.cuh"
+#include "arguments.cuh"
 
 // A thread's share of a product, in wgmma.cuh's order.
 constexpr int MY_SCORES = BLOCK_KEYS / 2;

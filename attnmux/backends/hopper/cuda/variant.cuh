@@ -1,20 +1,7 @@
 // The sizes of one compiled variant. variant.py defines the names in capitals that are not defined here.
 #pragma once
+#include "work.cuh"
 
-#define DEVICE __device__ __forceinline__
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-using i64 = long long;
-
-// A tile has up to 128 (query, head) pairs. Each of two warpgroups multiplies 64 of them.
-constexpr int TILE_PAIRS = 128;
-constexpr int WARPGROUP_PAIRS = 64;
-
-// Keys arrive in blocks of BLOCK_KEYS, and a block in boxes. One TMA copy moves a box.
-constexpr int BOX_KEYS = 16;
 constexpr int BLOCK_BOXES = BLOCK_KEYS / BOX_KEYS;
 
 constexpr int CACHE_ELEMENT_BYTES = FP8_CACHE ? 1 : 2;

@@ -1,7 +1,7 @@
 // Which item a processor runs next.
 //
-// The queue has an entry for each leading item and each of its slices of heads. Processor p begins with entry p,
-// follows that item's chain, and then takes the first entry that nobody has. Who runs an item is of no consequence.
+// The queue has an entry for each chain and each of its slices of heads. Processor p begins with entry p,
+// follows that chain, and then takes the first entry that nobody has. Who runs an item is of no consequence.
 #pragma once
 #include "pipes.cuh"
 
@@ -20,7 +20,7 @@ DEVICE void store_words(T &target, int word) {
 // The whole warp calls this. It shows each item to the other warps, and then calls `work(item)` itself.
 // The next entry is taken only after that, so that a processor with a long item leaves it to one that is free sooner.
 template <typename Work>
-DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
+DEVICE void take_items(const Arguments &args, Shared &shared, Work work) {
   const int lane = lane_index();
   u32 entry = blockIdx.x;
   const Item *first_items = reinterpret_cast<const Item *>(args.work + 1);
@@ -29,7 +29,7 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
   const u32 slices_per_item = shared.work.slices_per_item;
   if (slices_per_item != args.likely_slices_per_item) word = load_my_word(first_items + entry / slices_per_item);
   if (lane == 0 && args.borrowed_parts != nullptr) shared.work.parts = args.borrowed_parts;
-  const u32 queue_length = shared.work.queue_length;
+  const u32 queue_length = shared.work.num_chains * slices_per_item;
 
   for (u32 n = 0;; n++) {
     Item &item = shared.items[n % ITEM_STAGES];
@@ -42,7 +42,7 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
 
     work(item);
 
-    if (item.next >= 0) {
+    if (item.next != NONE) {
       word = load_my_word(shared.work.items + item.next);
       continue;
     }
@@ -52,6 +52,6 @@ DEVICE void schedule_items(const Arguments &args, Shared &shared, Work work) {
       if (lane == 0) entry = gridDim.x + atomicInc(shared.work.queue_position, queue_length - 1);
       entry = uniform(entry);
     }
-    if (entry < queue_length) word = load_my_word(shared.work.items + entry / shared.work.slices_per_item);
+    if (entry < queue_length) word = load_my_word(shared.work.queue + entry / shared.work.slices_per_item);
   }
 }
