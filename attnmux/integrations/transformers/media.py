@@ -1,6 +1,6 @@
 """Requests with media: starting them, and giving each step the part of their prompts that it covers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -181,6 +181,25 @@ class Media:
         """How many tokens the caller has given a request. The cache lacks those of a span that is not finished."""
         progress = self._progress(request_id)
         return max(self._cache.num_tokens(request_id), 0 if progress is None else progress.given)
+
+    def export_note(self, request_id: RequestId) -> dict[str, int] | None:
+        """What a saved request must remember of its media, or None if it has none.
+
+        Raises:
+            InvalidInputError: The cache does not hold all of its media yet.
+        """
+        progress = self._progress(request_id)
+        if progress is None:
+            return None
+        if self._cache.num_tokens(request_id) < progress.end:
+            raise InvalidInputError(f"request {request_id!r} must first step past its media, to token {progress.end}")
+        return {"end": progress.end, "shift": progress.shift}
+
+    def load_note(self, request_id: RequestId, note: Mapping[str, int] | None) -> None:
+        """Gives a request that was just loaded its note from `export_note`."""
+        if note is not None:
+            self._in_use = True
+            self._cache.core.notes(request_id)[_NOTE] = _Progress(None, end=note["end"], shift=note["shift"])
 
     def check_rewind(self, request_id: RequestId, num_tokens: int) -> None:
         """Raises `InvalidInputError` if a rewind would end before the request's media do."""
