@@ -1,10 +1,13 @@
 """From Transformers' padded batch and dense mask to packed rows."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from attnmux.device import upload
 from attnmux.errors import UnsupportedError
 
 _HIDING_BIAS = -1e4  # An additive mask hides a key with this value or a lower one.
@@ -33,7 +36,34 @@ class PackedRows:
     keys: Tensor | None = None
 
 
-def rows_of(mask: object, batch: int, q_len: int, k_len: int, relative: bool) -> PackedRows:
+class Sequences(NamedTuple):
+    """The sequences that a flattening collator has joined into a batch of one."""
+
+    q_lens: tuple[int, ...]
+    k_lens: tuple[int, ...]
+
+
+def read_sequences(keywords: dict[str, Any], batch: int, q_len: int, k_len: int) -> Sequences | None:
+    """Reads `cu_seq_lens_q` and `cu_seq_lens_k` from an attention function's keywords, if they are there.
+
+    Raises:
+        UnsupportedError: They do not cut this call's tokens into sequences.
+    """
+    given = [keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")]
+    if all(bounds is None for bounds in given):
+        return None
+    q_bounds, k_bounds = ([] if bounds is None else torch.as_tensor(bounds).flatten().tolist() for bounds in given)
+    if batch != 1 or len(q_bounds) != len(k_bounds) or not _cuts(q_bounds, q_len) or not _cuts(k_bounds, k_len):
+        raise UnsupportedError(
+            f"cu_seq_lens_q and cu_seq_lens_k must cut one row of {q_len} queries and {k_len} keys into sequences, "
+            f"got {q_bounds!r:.80} and {k_bounds!r:.80} for a batch of {batch}"
+        )
+    return Sequences(tuple(np.diff(q_bounds).tolist()), tuple(np.diff(k_bounds).tolist()))
+
+
+def rows_of(
+    mask: object, batch: int, q_len: int, k_len: int, relative: bool, sequences: Sequences | None = None
+) -> PackedRows:
     """Drops the padding, and recognises full, causal and windowed masks. Any other stays a custom mask.
 
     Args:
@@ -43,11 +73,18 @@ def rows_of(mask: object, batch: int, q_len: int, k_len: int, relative: bool) ->
         k_len: The padded number of keys.
         relative: Whether a bias depends on the distances. These must then survive, so a query is dropped with its own
             key, and padding between real keys is refused.
+        sequences: What a batch of one consists of. Each sequence then becomes a row, and sees no other.
 
     Raises:
         UnsupportedError: The mask has another shape, holds a bias, or has such padding.
     """
     visible = _as_bool(mask, q_len, k_len).expand(batch, q_len, k_len)
+    sequences = sequences or Sequences((q_len,) * batch, (k_len,) * batch)
+    q_rows = _row_numbers(sequences.q_lens, visible.device).view(batch, q_len)
+    k_rows = _row_numbers(sequences.k_lens, visible.device).view(batch, k_len)
+    same_row = q_rows[:, :, None] == k_rows[:, None, :]
+    visible = visible & same_row
+
     real_keys = visible.any(1)
     real_queries = visible.any(2)
     if relative:
@@ -55,16 +92,16 @@ def rows_of(mask: object, batch: int, q_len: int, k_len: int, relative: bool) ->
         first = _first_query(visible)
         real_queries = real_queries & real_keys[:, first : first + q_len]
     visible = visible & real_queries[:, :, None]
-    q_counts = real_queries.sum(1)
-    k_counts = real_keys.sum(1)
+    q_counts = q_rows[real_queries].bincount(minlength=len(sequences.q_lens))
+    k_counts = k_rows[real_keys].bincount(minlength=len(sequences.k_lens))
     rows = PackedRows(q_counts.tolist(), k_counts.tolist(), queries=_indices(real_queries), keys=_indices(real_keys))
 
-    real_pairs = real_queries[:, :, None] & real_keys[:, None, :]
+    real_pairs = real_queries[:, :, None] & real_keys[:, None, :] & same_row
     if torch.equal(visible, real_pairs):
         return rows
-    # These are the positions within the packed rows, where the last query stands at the last key.
-    q_positions = (real_queries.cumsum(1) + (k_counts - q_counts)[:, None])[:, :, None]
-    k_positions = real_keys.cumsum(1)[:, None, :]
+    # These count from the end of each packed row, where the last query stands at the last key.
+    q_positions = _from_row_ends(real_queries, q_counts, q_rows)[:, :, None]
+    k_positions = _from_row_ends(real_keys, k_counts, k_rows)[:, None, :]
     causal = real_pairs & (k_positions <= q_positions)
     if torch.equal(visible, causal) and (q_counts <= k_counts).all():
         rows.causal = True
@@ -78,13 +115,24 @@ def rows_of(mask: object, batch: int, q_len: int, k_len: int, relative: bool) ->
     return rows
 
 
+def _cuts(bounds: list[int], length: int) -> bool:
+    return len(bounds) > 1 and bounds[0] == 0 and bounds[-1] == length and bounds == sorted(bounds)
+
+
+def _row_numbers(lens: tuple[int, ...], device: torch.device) -> Tensor:
+    return upload(np.arange(len(lens)).repeat(lens), device)
+
+
+def _from_row_ends(real: Tensor, counts: Tensor, row_numbers: Tensor) -> Tensor:
+    """Each real token's position in its packed row, less that of the row's last."""
+    return real.flatten().cumsum(0).view_as(real) - counts.cumsum(0)[row_numbers]
+
+
 def _as_bool(mask: object, q_len: int, k_len: int) -> Tensor:
     """Gives the mask as `[batch, queries, keys]`, with True where a key is visible."""
-    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] != 1:
-        raise UnsupportedError(f"attention_mask must be [batch, 1, {q_len}, {k_len}], got a mask for each head")
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[2] not in (1, q_len):
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[2] not in (1, q_len):
         got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise UnsupportedError(f"attention_mask must be [batch, 1, {q_len}, {k_len}], got {got}")
+        raise UnsupportedError(f"attention_mask must be [batch, 1 or heads, {q_len}, {k_len}], got {got}")
     matrix = mask[:, 0, :, :k_len]
     if matrix.dtype == torch.bool:
         return matrix

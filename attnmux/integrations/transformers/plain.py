@@ -28,10 +28,15 @@ from attnmux.device import upload
 from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers import private
 from attnmux.integrations.transformers.layers import bias_table, packed, relative_positions
-from attnmux.integrations.transformers.padded import PackedRows, rows_of
+from attnmux.integrations.transformers.padded import PackedRows, Sequences, read_sequences, rows_of
 from attnmux.integrations.transformers.probe import stated_causality, unknown_tensors
 
 NAME = "attnmux"
+
+# Transformers compiles a model by itself when it generates with a static cache on a GPU.
+_WHY_NOT_COMPILED = "attnmux reads the mask on the host, so its attention runs between the compiled graphs"
+# These tensors describe packed sequences. The last numbers them for recurrent layers.
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class _Convention(Enum):
@@ -42,12 +47,28 @@ class _Convention(Enum):
     UNKNOWN = auto()  # The model gets the eager masks, and a layer that passes none is taken at its word.
 
 
+class _Logits(NamedTuple):
+    """What shapes a call's logits besides its mask. `positions` and `bias` are T5's buckets and their table."""
+
+    scale: float | None
+    soft_cap: float | None
+    sinks: Tensor | None
+    positions: PositionalEmbeddingParams | None = None
+    bias: Tensor | None = None
+
+    def of_head(self, head: int) -> "_Logits":
+        sinks = None if self.sinks is None else self.sinks[head, None]
+        bias = None if self.bias is None else self.bias[head, None]
+        return self._replace(sinks=sinks, bias=bias)
+
+
 def register() -> None:
     """Makes the name known to Transformers."""
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, build_mask)
 
 
+@torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
 def build_mask(**arguments: Any) -> Tensor | None:
     """Builds SDPA's mask for the models that are tested with SDPA, and the eager one for the others.
 
@@ -68,6 +89,7 @@ def build_mask(**arguments: Any) -> Tensor | None:
     return mask
 
 
+@torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
 def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
 ) -> tuple[Tensor, None]:
@@ -82,27 +104,63 @@ def attention(
         # SDPA casts in the same way. RoPE leaves the queries and keys in float32.
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+    # As in eager attention, a batch of one serves every row. Pooling heads have such queries.
+    batch = max(len(query), len(key), len(value))
+    query, key, value = (tensor.expand(batch, -1, -1, -1) for tensor in (query, key, value))
 
+    logits = _Logits(keywords.get("scaling"), keywords.get("softcap"), keywords.get("s_aux"))
+    if bias_owner is not None:
+        logits = logits._replace(positions=relative_positions(bias_owner), bias=bias_table(bias_owner))
+    masks = _masks_by_head(attention_mask, query.shape[1])
+    if len(masks) == 1:
+        return _attend_padded(module, query, key, value, masks[0], logits, keywords), None
+
+    # A layer has one mask, so each head becomes a layer.
+    group_size = query.shape[1] // key.shape[1]
+    outputs = []
+    for head, mask in enumerate(masks):
+        kv_head = head // group_size
+        tensors = (query[:, head, None], key[:, kv_head, None], value[:, kv_head, None])
+        outputs.append(_attend_padded(module, *tensors, mask, logits.of_head(head), keywords))
+    return torch.cat(outputs, dim=2), None
+
+
+def _masks_by_head(mask: Any, heads: int) -> list[Any]:
+    """Gives one mask if the heads agree, and otherwise that of each head."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1] != heads or heads == 1:
+        return [mask]
+    masks = list(mask.split_with_sizes([1] * heads, dim=1))
+    if torch.equal(mask, masks[0].expand_as(mask)):
+        return masks[:1]
+    return masks
+
+
+def _attend_padded(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, logits: _Logits, keywords: dict[str, Any]
+) -> Tensor:
     batch, _, q_len, _ = query.shape
     k_len = key.shape[2]
-    if getattr(attention_mask, "attnmux_hides_nothing", False):
-        rows = PackedRows([q_len] * batch, [k_len] * batch)
-    elif attention_mask is not None:
-        memo = getattr(attention_mask, "attnmux_rows", {})
-        reading = (batch, q_len, k_len, bias_owner is not None)
-        if reading not in memo:
-            memo[reading] = rows_of(attention_mask, *reading)
-        rows = memo[reading]
-    elif q_len > 1 and _causal_without_mask(module, keywords):
-        # As for SDPA, any further keys are a static cache's empty slots.
-        key = key[:, :, :q_len]
-        value = value[:, :, :q_len]
-        rows = PackedRows([q_len] * batch, [q_len] * batch, causal=True)
-    else:
-        rows = PackedRows([q_len] * batch, [k_len] * batch)
+    sequences = read_sequences(keywords, batch, q_len, k_len)
+    if sequences is not None and logits.bias is not None:
+        raise UnsupportedError("cu_seq_lens_q cannot be combined with T5's position bias")
 
-    output = _attend(rows, packed(query), packed(key), packed(value), bias_owner, keywords)
-    return output.unflatten(0, (batch, q_len)), None
+    if mask is not None and not getattr(mask, "attnmux_hides_nothing", False):
+        memo = getattr(mask, "attnmux_rows", {})
+        reading = (batch, q_len, k_len, logits.bias is not None, sequences)
+        if reading not in memo:
+            memo[reading] = rows_of(mask, *reading)
+        rows = memo[reading]
+    else:
+        causal = mask is None and q_len > 1 and _causal_without_mask(module, keywords)
+        if causal and sequences is None:
+            # As for SDPA, any further keys are a static cache's empty slots.
+            k_len = q_len
+            key = key[:, :, :k_len]
+            value = value[:, :, :k_len]
+        sequences = sequences or Sequences((q_len,) * batch, (k_len,) * batch)
+        rows = PackedRows(list(sequences.q_lens), list(sequences.k_lens), causal)
+    output: Tensor = _attend(rows, packed(query), packed(key), packed(value), logits).unflatten(0, (batch, q_len))
+    return output
 
 
 def _convention(config: object) -> _Convention:
@@ -144,7 +202,7 @@ def _check_keywords(module: Any, keywords: dict[str, Any]) -> None:
     name = type(module).__name__
     if keywords.get("dropout"):
         raise UnsupportedError(f"{name} asks for dropout, but attnmux is for inference: call model.eval()")
-    unknown = unknown_tensors(keywords)
+    unknown = [name for name in unknown_tensors(keywords) if name not in _PACKING]
     if "position_bias" in unknown and hasattr(module, "has_relative_attention_bias"):
         unknown.remove("position_bias")
     if unknown:
@@ -169,7 +227,7 @@ def _bias_owner(module: Any, bias: Any) -> Any:
     return owner
 
 
-def _attend(rows: PackedRows, q: Tensor, k: Tensor, v: Tensor, bias_owner: Any, keywords: dict[str, Any]) -> Tensor:
+def _attend(rows: PackedRows, q: Tensor, k: Tensor, v: Tensor, logits: _Logits) -> Tensor:
     """Attends over `[tokens, heads, size]` tensors that still hold the padding. Its outputs are 0."""
     padded_tokens, heads, head_dim = q.shape
     _, kv_heads, value_dim = v.shape
@@ -184,14 +242,11 @@ def _attend(rows: PackedRows, q: Tensor, k: Tensor, v: Tensor, bias_owner: Any, 
         v = torch.nn.functional.pad(v, (0, head_dim - value_dim))
 
     options = _mask_options(rows)
-    options["attention_sinks"] = keywords.get("s_aux")
-    positions = None
-    if bias_owner is not None:
-        options["relative_attention_bias"] = bias_table(bias_owner)
-        positions = relative_positions(bias_owner)
-    layer = _layer(heads, head_dim, kv_heads, keywords.get("scaling"), keywords.get("softcap"), positions)
+    options["attention_sinks"] = logits.sinks
+    options["relative_attention_bias"] = logits.bias
+    layer = _layer(heads, head_dim, kv_heads, logits.scale, logits.soft_cap, logits.positions)
 
-    if rows.q_lens != rows.k_lens and (rows.causal or bias_owner is not None):
+    if rows.q_lens != rows.k_lens and (rows.causal or logits.bias is not None):
         metadata, k, v = _after_past(rows, k, v)
     else:
         metadata = _CACHELESS.prepared(rows, q.device)

@@ -22,7 +22,10 @@ AttentionInterface.register(_WITH_MASKS, attention)
 AttentionMaskInterface.register(_WITH_MASKS, RecordedMask)
 
 # These tensors may reach the attention function. Each is either honoured or says nothing about attention.
-_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "labels", "token_type_ids", "encoder_hidden_states"}
+_KNOWN_TENSORS = {
+    *("s_aux", "position_ids", "cache_position", "token_type_ids", "encoder_hidden_states"),
+    *("labels", "shift_labels", "num_items_in_batch"),
+}
 
 
 _OWN_MASK = "it builds an attention mask or bias of its own"

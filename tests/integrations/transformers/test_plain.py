@@ -8,6 +8,8 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     BertConfig,
+    CompileConfig,
+    DataCollatorWithFlattening,
     Phi4MultimodalVisionConfig,
     Phi4MultimodalVisionModel,
     SplinterConfig,
@@ -16,7 +18,7 @@ from transformers import (
 
 import attnmux.integrations.transformers  # noqa: F401
 from attnmux import UnsupportedError
-from attnmux.integrations.transformers.padded import rows_of
+from attnmux.integrations.transformers.padded import Sequences, rows_of
 from tests.integrations.transformers.models import assert_logits, on_gpu, random_source, random_tokens, settings, tiny
 from tests.integrations.transformers.test_families import DECODERS, ENCODER_DECODERS, MASK_ONLY
 
@@ -136,12 +138,79 @@ def test_a_mask_of_the_callers_own():
         switched(model)(IDS, attention_mask=mask + 0.5)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("distinct_heads", [1, 4])
+def test_a_mask_for_each_head(family, distinct_heads):
+    model = tiny(family)
+    random = torch.rand(3, distinct_heads, 13, 13, generator=torch.Generator().manual_seed(0))
+    mask = torch.where((random < 0.5) | torch.eye(13).bool(), 0.0, -torch.inf).expand(3, 4, 13, 13)
+    assert_logits(switched(model)(IDS, attention_mask=mask).logits, model(IDS, attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize(("q_batch", "k_batch"), [(1, 3), (3, 1)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_batch_of_one_serves_every_row(q_batch, k_batch, masked):
+    query, key = torch.randn(q_batch, 2, 5, 8), torch.randn(k_batch, 2, 13, 8)
+    mask = RIGHT.bool()[:, None, None] if masked else None
+    expected = torch.nn.functional.scaled_dot_product_attention(query.expand(3, -1, -1, -1), key, key, mask)
+    actual, _ = AttentionInterface()["attnmux"](torch.nn.Identity(), query, key, key, mask, is_causal=False)
+    assert_logits(actual, expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("use_cache", [False, True])  # With a cache, Transformers' mask does not part the sequences.
+def test_flattened_sequences_do_not_see_each_other(family, use_cache):
+    model = tiny(family)
+    sequences = [random_tokens(length, length) for length in (9, 1, 3, 12)]
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collate([{"input_ids": sequence} for sequence in sequences])
+    expected = torch.cat([model(torch.tensor([sequence])).logits for sequence in sequences], dim=1)
+    assert_logits(switched(model)(**batch, use_cache=use_cache).logits, expected)
+    with pytest.raises(UnsupportedError, match="must cut one row of 25 queries"):
+        switched(model)(**{**batch, "cu_seq_lens_k": batch["cu_seq_lens_k"][:-1]})
+
+
+def test_the_trainer_evaluates(tmp_path):
+    pytest.importorskip("accelerate")
+    from transformers import Trainer, TrainingArguments
+
+    model = tiny("llama")
+    examples = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True)
+    actual, expected = (Trainer(each, arguments).evaluate(examples)["eval_loss"] for each in (switched(model), model))
+    assert actual == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_static_cache_with_the_compilation_that_a_gpu_gets():
+    model = tiny("llama")
+    compiled = []
+    config = CompileConfig(backend=lambda graph, inputs: compiled.append(graph) or graph, mode=None)
+    config._compile_all_devices = True
+    options = {"attention_mask": LEFT, "cache_implementation": "static", **GENERATE}
+    actual = switched(model).generate(IDS, compile_config=config, **options)
+    assert_logits(torch.stack(actual.logits), torch.stack(model.generate(IDS, **options).logits))
+    assert compiled
+
+
+@pytest.mark.gpu
+def test_a_static_cache_on_a_gpu():
+    ours, model = on_gpu(tiny("llama", head_dim=64, num_hidden_layers=1))
+    ours.set_attn_implementation("attnmux")
+    output = ours.generate(IDS.cuda(), attention_mask=LEFT.cuda(), cache_implementation="static", **GENERATE)
+    mask = torch.cat([LEFT, torch.ones(3, 3, dtype=torch.long)], dim=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    expected = model(output.sequences[:, :-1].cpu(), attention_mask=mask, position_ids=positions).logits[:, -4:]
+    assert_logits(torch.stack(output.logits, dim=1).bfloat16(), expected)
+
+
 def test_common_masks_need_no_custom_kernel():
     causal = torch.ones(13, 13).tril().bool() & LEFT.bool()[:, None, None, :]
     rows = rows_of(causal, 3, 13, 13, relative=False)
     assert (rows.q_lens, rows.causal, rows.window, rows.custom) == ([13, 4, 9], True, None, None)
     rows = rows_of(causal.triu(-4), 3, 13, 13, relative=False)
     assert (rows.causal, rows.window, rows.custom) == (True, 5, None)
+    rows = rows_of(causal[:1].triu(-4), 1, 13, 13, False, Sequences((3, 10), (3, 10)))
+    assert (rows.q_lens, rows.causal, rows.window, rows.custom) == ([3, 10], True, 5, None)
 
 
 def test_a_t5_chunk_on_a_cache_may_end_in_padding():
