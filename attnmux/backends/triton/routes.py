@@ -50,7 +50,9 @@ def _split_keys(group: Group, step: Step, params: PlanParams, card: Card) -> Gro
     source = group.source
     if group.kernel == PREFILL and _may_read_inputs(group, step, params):
         source = "inputs"
-    estimate = costs.estimate(group, tile_profile(group.kernel, params, card), params, card)
+    profile = tile_profile(group.kernel, params, card)
+    spare_blocks = card.processors * profile.resident if params.graph else None  # A graph's launch has a wave to spare.
+    estimate = costs.estimate(group, profile, params, card, spare_blocks=spare_blocks)
     why = f"about {estimate.time:.0f} us"
     if group.why:
         why = f"{group.why}; {why}"

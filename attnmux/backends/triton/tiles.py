@@ -103,7 +103,7 @@ def _shape_for_wide_heads(kernel: str, params: PlanParams, card: Card) -> TileSh
     if kernel == DECODE:
         return shape(pairs=16, keys=32, warps=4, stages=3)
     if params.latent == "generation":
-        return shape(pairs=64, keys=32, warps=8, stages=3)
+        return shape(pairs=64, keys=32 if _stages_more_than_keys(params) else 64, warps=8, stages=2)
     # Two programs share the values, since the registers hold only so many sums. Both compute the logits.
     if kernel == SHORT or params.head_dim > 512 or _stages_more_than_keys(params):
         return shape(pairs=64, keys=32, warps=4, stages=2, most_value_width=256)
@@ -118,7 +118,7 @@ def _stages_more_than_keys(params: PlanParams) -> bool:
 def tile_profile(kernel: str, params: PlanParams, card: Card) -> KernelProfile:
     """Returns the costs of the block that `tile_shape` gives this kernel."""
     tile = tile_shape(kernel, True, params, card).pairs
-    if params.dtype == torch.float32 or tile not in _PROFILES:
+    if params.dtype == torch.float32:
         return KernelProfile(
             tile=tile,
             packs_heads=True,
