@@ -155,4 +155,5 @@ class _Gather:
         sources = self._source_pages[self._is_mixed] * size + offsets
         targets = pages[:, None] * size + offsets
         storage.copy_slots([Move(self._group.index, sources[filled], targets[filled])])
+        storage.summarise(self._group.index, pages)
         return pages

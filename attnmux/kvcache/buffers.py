@@ -26,7 +26,9 @@ class _Buffer(NamedTuple):
         return f"{self.argument}[{self.layer_idx}]"
 
 
-def wrap_buffers(k_buffers: Sequence[torch.Tensor | None], v_buffers: Sequence[torch.Tensor | None] | None) -> Storage:
+def wrap_buffers(
+    k_buffers: Sequence[torch.Tensor | None], v_buffers: Sequence[torch.Tensor | None] | None, has_summaries: bool
+) -> Storage:
     """A storage of one layer group over these tensors. See `KVCacheManager.from_buffers`."""
     _check_lists(k_buffers, v_buffers)
     layers: list[LayerPool | None] = []
@@ -50,7 +52,7 @@ def wrap_buffers(k_buffers: Sequence[torch.Tensor | None], v_buffers: Sequence[t
         raise InvalidInputError(overlap)
     num_pages, page_size, dtype, device = _kind(buffers[0].tensor)
     stacks = [buffer.tensor[None] for buffer in buffers]
-    return Storage(layers, [stacks], [num_pages], PageFormat(page_size, dtype, device))
+    return Storage(layers, [stacks], [num_pages], PageFormat(page_size, dtype, device, dtype, has_summaries))
 
 
 def _check_lists(k_buffers: Sized, v_buffers: Sized | None) -> None:

@@ -44,6 +44,7 @@ class KvCacheConfig(Config):
         max_window_tokens: The size of the windowed layers' pools, in place of `max_tokens`.
         max_state_slots: The copies of the recurrent state that there is room for. A request holds one for each state
             that it keeps, and a step takes as many again. The default is enough for `max_batch_size` requests, or 16.
+        page_summaries: Whether to keep the mean key of each full page, by which sparse attention chooses pages.
 
     Raises:
         InvalidInputError: A field is out of range.
@@ -57,6 +58,7 @@ class KvCacheConfig(Config):
     max_rewind_tokens: _Length = 0
     max_window_tokens: _PoolSize | None = None
     max_state_slots: _PoolSize | None = None
+    page_summaries: bool = False
 
     @field_validator("max_attention_window", mode="before")
     @classmethod

@@ -15,6 +15,7 @@ from attnmux.kvcache.ids import RequestId, Requests, as_request_id
 from attnmux.kvcache.ledger import STEPPING, Ledger
 from attnmux.kvcache.pairing import Pairing
 from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.provenance import Rule
 from attnmux.kvcache.publishing import Publisher
 from attnmux.kvcache.state_step import StateStep
 from attnmux.kvcache.storage import Storage, token_steps
@@ -33,6 +34,7 @@ class CacheCore:
         streams: The order of the work on this cache across CUDA streams.
         reuses_prefixes: Whether the prefix cache is on. If not, a step need not report its layers or give a proof.
         has_state: Whether the cache keeps recurrent state, for which each transaction then has slots.
+        rules_seen: By layer, the rules that `note_rule` has been given.
         pairing: This cache's side of `check_paired` and `pair`.
     """
 
@@ -43,6 +45,7 @@ class CacheCore:
         self.streams = storage.streams
         self.reuses_prefixes = prefixes.enabled
         self.has_state = ledger.states is not None
+        self.rules_seen: dict[int, set[Rule]] = {}
         self.pairing = Pairing(ledger)
         self._caller_owns_pages = False
         self._ledger = ledger
@@ -102,7 +105,21 @@ class CacheCore:
         if pool is None:
             return None
         group = self._ledger.groups[pool.group]
-        return LayerLayout(pool.k, pool.v, pool.group, token_steps(pool.k), group.pool.size, group.window, group.sinks)
+        return LayerLayout(
+            k=pool.k,
+            v=pool.v,
+            group=pool.group,
+            steps=token_steps(pool.k),
+            num_pages=group.pool.size,
+            window=group.window,
+            sinks=group.sinks,
+            index_keys=pool.index_keys,
+            summaries=pool.summaries,
+        )
+
+    def note_rule(self, layer_idx: int, rule: Rule) -> None:
+        """Notes a rule that a layer follows here, once for each kind of call. An exported request names the rules."""
+        self.rules_seen.setdefault(layer_idx, set()).add(rule)
 
     def find(self, request_ids: object, *, known: bool = True) -> Requests:
         """Checks a list of ids and looks them up. With `known=False` an id may be new, and then has no tokens."""

@@ -6,6 +6,7 @@ It builds the cache and changes its requests. Its other methods are in `reading.
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 
 from attnmux.arrays import IntsLike, as_int, as_ints
@@ -23,7 +24,7 @@ from attnmux.kvcache.reuse import PrefixReuse
 from attnmux.kvcache.state_shapes import StateShapes
 from attnmux.kvcache.states import StateTable
 from attnmux.kvcache.stats import CacheStats as CacheStats
-from attnmux.kvcache.storage import CACHE_DTYPES, PageFormat, Storage
+from attnmux.kvcache.storage import CACHE_DTYPES, PageFormat, Storage, unquantised
 from attnmux.limits import MAX_POSITION, MAX_ROWS
 from attnmux.parallel.mapping import Mapping
 
@@ -52,6 +53,11 @@ class KVCacheManager(PrefixReuse):
         v_head_dim: The size of a head's values, in the same form, if it is not `head_dim`.
         state_shapes: For each recurrent layer `{name: (shape, dtype)}`, the tensors of one request's state, and None
             for any other. The list may number its layers in its own way. With state, no layer needs to have heads.
+        index_head_dim: For a model with sparse attention of its own, the size of the key that a layer's indexer keeps
+            for each token; or a list with None for the layers that have no indexer.
+        index_dtype: The dtype of those keys. The default is `dtype`, or bfloat16 if that has 8 bits.
+        sizing_group: If memory is measured, all ranks of this process group size their caches by the least that any
+            has free, so that they run out of pages together. They must then all build one at the same time.
 
     Raises:
         InvalidInputError: An argument is out of range, or the size leaves no room for one page.
@@ -74,19 +80,32 @@ class KVCacheManager(PrefixReuse):
         device: torch.device | str | int | None = None,
         v_head_dim: int | Sequence[int | None] | None = None,
         state_shapes: StateShapes | None = None,
+        index_head_dim: int | Sequence[int | None] | None = None,
+        index_dtype: torch.dtype | None = None,
+        sizing_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         self._configure(config, cache_type, max_seq_len, max_batch_size, mapping)
         if dtype not in CACHE_DTYPES:
             raise InvalidInputError(f"dtype must be one of {CACHE_DTYPES}, got {dtype!r}")
-        page = PageFormat(as_int(tokens_per_block, "tokens_per_block", 1), dtype, resolve_device(device))
+        if index_dtype is not None and index_dtype not in CACHE_DTYPES:
+            raise InvalidInputError(f"index_dtype must be one of {CACHE_DTYPES}, got {index_dtype!r}")
+        if sizing_group is not None and not isinstance(sizing_group, torch.distributed.ProcessGroup):
+            raise InvalidInputError(f"sizing_group must be a process group of this rank, got {sizing_group!r:.80}")
+        page = PageFormat(
+            page_size=as_int(tokens_per_block, "tokens_per_block", 1),
+            dtype=dtype,
+            device=resolve_device(device),
+            index_dtype=index_dtype or unquantised(dtype),
+            has_summaries=config.page_summaries,
+        )
         state = sizing.state_shape(config, self.cache_type, state_shapes, max_batch_size, mapping)
         num_layers = as_int(num_layers, "num_layers", 0 if state else 1, _MAX_LAYERS)
         head_dims = self._head_dims(head_dim, v_head_dim)
-        grouping = sizing.group_layers(config, num_layers, num_kv_heads, head_dims, has_state=state is not None)
+        grouping = sizing.group_layers(config, num_layers, num_kv_heads, head_dims, state is not None, index_head_dim)
         workload = None
         if max_seq_len is not None and max_batch_size is not None:
             workload = sizing.Workload(self.max_seq_len, self.max_batch_size)
-        pool_sizes = sizing.pool_sizes(config, grouping, page, workload, mapping, state.num_bytes if state else 0)
+        pool_sizes = sizing.pool_sizes(config, grouping, page, workload, sizing_group, state.num_bytes if state else 0)
         storage = Storage.allocate(grouping.layers, pool_sizes, page)
         states = None
         if state is not None:
@@ -101,6 +120,7 @@ class KVCacheManager(PrefixReuse):
         v_buffers: Sequence[torch.Tensor | None] | None,
         *,
         cache_type: CacheType | None = None,
+        page_summaries: bool = False,
     ) -> Self:
         """Builds a cache over an engine's own tensors, without copying them. It has no windows and no prefix reuse.
 
@@ -110,6 +130,7 @@ class KVCacheManager(PrefixReuse):
             v_buffers: The values, or None for a SELFKONLY cache. They have the keys' shapes and strides; or else heads
                 of another size, and strides for pages and tokens in the same proportion as the keys'.
             cache_type: What the cache stores. The default is SELF, or SELFKONLY without values.
+            page_summaries: As in `KvCacheConfig`. If the tensors hold keys already, call `refresh_summaries`.
 
         Returns:
             A manager that reads and writes those tensors in place.
@@ -119,10 +140,10 @@ class KVCacheManager(PrefixReuse):
         """
         self = cls.__new__(cls)
         default = CacheType.SELFKONLY if v_buffers is None else CacheType.SELF
-        self._configure(KvCacheConfig(), cache_type or default, None, None, None)
+        self._configure(KvCacheConfig(page_summaries=page_summaries), cache_type or default, None, None, None)
         if (self.cache_type == CacheType.SELFKONLY) != (v_buffers is None):
             raise InvalidInputError(f"v_buffers must be None exactly for a SELFKONLY cache, got {self.cache_type.name}")
-        self._attach(wrap_buffers(k_buffers, v_buffers), windows=[None], states=None)
+        self._attach(wrap_buffers(k_buffers, v_buffers, self.config.page_summaries), windows=[None], states=None)
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -255,6 +276,11 @@ class KVCacheManager(PrefixReuse):
         """
         self._ledger.record_of(request_id, SWAPPED)
         self._ledger.atomically(lambda: self._ledger.remove(as_request_id(request_id)))
+
+    def refresh_summaries(self) -> None:
+        """Computes every page's summary from its keys. Call it after you have written to the pools yourself."""
+        for group in self._groups(None):
+            self._storage.summarise(group.index, np.arange(group.pool.size))
 
     def shutdown(self) -> None:
         """Lets go of the memory, at once or with the last graph metadata. It may be called again."""

@@ -68,6 +68,20 @@ class CacheReading:
             return None
         return layout.k, layout.v
 
+    def get_index_buffers(self, layer_idx: int) -> torch.Tensor | None:
+        """Returns the keys of a layer's indexer, or None if it has none.
+
+        Args:
+            layer_idx: The layer.
+
+        Returns:
+            A writable `[pages, tokens_per_block, 1, index_head_dim]` view, with the same slots as the layer's keys.
+        """
+        layout = self.core.layout(layer_idx)
+        if layout is None:
+            return None
+        return layout.index_keys
+
     def get_state_buffers(self, layer_idx: int) -> dict[str, torch.Tensor] | None:
         """Returns a layer's recurrent state, or None if it has none.
 

@@ -11,7 +11,7 @@ from attnmux.arrays import as_int, ceil_div
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.state_shapes import StateShape, StateShapes, read_state_shapes
-from attnmux.kvcache.storage import LayerShape, PageFormat
+from attnmux.kvcache.storage import LayerShape, PageFormat, unquantised
 from attnmux.limits import MAX_POSITION
 from attnmux.parallel.mapping import Mapping
 
@@ -39,7 +39,12 @@ class Workload(NamedTuple):
 
 
 def group_layers(
-    config: KvCacheConfig, num_layers: int, num_kv_heads: ByLayer, head_dims: dict[str, ByLayer], has_state: bool
+    config: KvCacheConfig,
+    num_layers: int,
+    num_kv_heads: ByLayer,
+    head_dims: dict[str, ByLayer],
+    has_state: bool,
+    index_head_dim: ByLayer | None = None,
 ) -> Grouping:
     """Checks the layers' heads and windows. Groups are numbered in the order of their first layers.
 
@@ -49,6 +54,7 @@ def group_layers(
         num_kv_heads: The manager's argument.
         head_dims: Its arguments for the size of the keys, and of the values if they are stored, by their names.
         has_state: Whether the cache keeps recurrent state, and so needs no layer with heads.
+        index_head_dim: The manager's argument.
     """
     heads = _by_layer(num_kv_heads, num_layers)
     if len(heads) != num_layers or not (any(heads) or has_state):
@@ -56,7 +62,8 @@ def group_layers(
     if all(count is None for count in heads):
         return Grouping([None], [None] * num_layers)
     sizes = {name: _by_layer(given, num_layers) for name, given in head_dims.items()}
-    for name, by_layer in sizes.items():
+    index_sizes = _by_layer(index_head_dim, num_layers)
+    for name, by_layer in {**sizes, "index_head_dim": index_sizes}.items():
         if len(by_layer) != num_layers:
             raise InvalidInputError(f"{name} has {len(by_layer)} entries for {num_layers} layers")
     pattern = config.max_attention_window or (None,)
@@ -72,11 +79,14 @@ def group_layers(
         if window not in windows:
             windows.append(window)
         dims = tuple(as_int(by_layer[layer_idx], name, 1) for name, by_layer in sizes.items())
-        layers.append(LayerShape(windows.index(window), as_int(count, "num_kv_heads", 1), dims))
+        index_size = index_sizes[layer_idx]
+        if index_size is not None:
+            index_size = as_int(index_size, "index_head_dim", 1)
+        layers.append(LayerShape(windows.index(window), as_int(count, "num_kv_heads", 1), dims, index_size))
     return Grouping(windows, layers)
 
 
-def _by_layer(given: ByLayer, num_layers: int) -> list[int | None]:
+def _by_layer(given: ByLayer | None, num_layers: int) -> list[int | None]:
     return list(given) if isinstance(given, Sequence) else [given] * num_layers
 
 
@@ -112,7 +122,7 @@ def pool_sizes(
     grouping: Grouping,
     page: PageFormat,
     workload: Workload | None,
-    mapping: Mapping | None,
+    sizing_group: "dist.ProcessGroup | None",
     state_bytes: int,
 ) -> list[int]:
     """The number of pages of each layer group."""
@@ -135,7 +145,7 @@ def pool_sizes(
             tokens = _windowed_tokens(config, window, tokens, page.page_size, workload)
         sizes.append(min(tokens, MAX_POSITION) // page.page_size)
     if fraction and page.device.type == "cuda":
-        budget = int(_free_bytes(page.device, mapping) * fraction) - state_bytes
+        budget = int(_free_bytes(page.device, sizing_group) * fraction) - state_bytes
         sizes = _fit_budget(sizes, _page_bytes(grouping, page), budget)
     if min(sizes) < 1:
         beside = f", beside {state_bytes} bytes of recurrent state" if state_bytes else ""
@@ -160,6 +170,9 @@ def _page_bytes(grouping: Grouping, page: PageFormat) -> Counter[int]:
     for layer in grouping.layers:
         if layer is not None:
             page_bytes[layer.group] += page.page_size * layer.num_kv_heads * sum(layer.head_dims) * page.dtype.itemsize
+            page_bytes[layer.group] += page.page_size * (layer.index_head_dim or 0) * page.index_dtype.itemsize
+            if page.has_summaries:
+                page_bytes[layer.group] += layer.num_kv_heads * layer.head_dims[0] * unquantised(page.dtype).itemsize
     return page_bytes
 
 
@@ -175,12 +188,12 @@ def _fit_budget(limits: list[int], page_bytes: Counter[int], budget: int) -> lis
     return sizes
 
 
-def _free_bytes(device: torch.device, mapping: Mapping | None) -> int:
+def _free_bytes(device: torch.device, group: "dist.ProcessGroup | None") -> int:
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
-    if mapping is None or mapping.world_size == 1 or not dist.is_initialized():
+    if group is None:
         return free
     # All ranks take the least, so that they run out of pages together.
     least = torch.tensor(free, device=device)
-    dist.all_reduce(least, dist.ReduceOp.MIN)
+    dist.all_reduce(least, dist.ReduceOp.MIN, group)
     return int(least)

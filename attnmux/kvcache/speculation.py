@@ -61,6 +61,8 @@ def keep_path(
             shorten()
             _forget_if_empty(ledger, record)
         ledger.tree_end[record] = 0
+        if writes:
+            _summarise_from(ledger, storage, record, int(ledger.slots[record]) - len(moved))
         if in_one_tree:
             ledger.trusted[record] = tokens
             prefixes.publish(record)
@@ -163,6 +165,13 @@ def _read_moved_tokens(
     return storage.read_slots(moves)
 
 
+def _summarise_from(ledger: Ledger, storage: Storage, record: int, first_slot: int) -> None:
+    """Renews the summaries of the full pages to which tokens have moved."""
+    indices = np.arange(first_slot // ledger.page_size, ledger.slots[record] // ledger.page_size)
+    for group in ledger.groups:
+        storage.summarise(group.index, group.pages_at(record, indices))
+
+
 def _unshare(ledger: Ledger, storage: Storage, record: int, indices: Ints) -> None:
     """Replaces the shared ones among a request's pages at these indices with copies. What it holds stays the same."""
     shared = {group: indices[group.pool.is_shared(group.pages_at(record, indices))] for group in ledger.groups}
@@ -178,6 +187,7 @@ def _copy_pages(ledger: Ledger, storage: Storage, group: LayerGroup, record: int
     copies = group.pool.take(len(indices))
     whole = np.full(len(indices), group.page_size)
     storage.copy_slots([Move(group.index, ranges(originals * whole, whole), ranges(copies * whole, whole))])
+    storage.summarise(group.index, copies)
     ledger.touch(record)
     ledger.add_joints(record, (indices + 1).tolist())
     group.tables.write(group.tables.start[record] + indices, copies)

@@ -1,6 +1,6 @@
 """The tensors behind pages and state, and the device's copy of the page tables. It knows nothing of requests."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 from math import gcd
@@ -17,6 +17,7 @@ from attnmux.kvcache.tables import PageTables
 CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_UNPADDED_CHANGES = 32
+_MOST_SUMMARISED_ELEMENTS = 2**23  # at once, which bounds the scratch memory
 STATES = -1  # stands for the recurrent state where a method takes a layer group
 
 # It is called with a function and some int32 arrays, uploads the arrays, and calls the function with their tensors.
@@ -29,6 +30,7 @@ class LayerShape(NamedTuple):
     group: int
     num_kv_heads: int
     head_dims: tuple[int, ...]  # of the keys, and of the values if they are stored
+    index_head_dim: int | None  # of its indexer's keys, if it has an indexer
 
 
 class PageFormat(NamedTuple):
@@ -37,6 +39,8 @@ class PageFormat(NamedTuple):
     page_size: int
     dtype: torch.dtype
     device: torch.device
+    index_dtype: torch.dtype
+    has_summaries: bool
 
 
 class LayerPool(NamedTuple):
@@ -45,6 +49,8 @@ class LayerPool(NamedTuple):
     k: torch.Tensor
     v: torch.Tensor | None
     group: int
+    index_keys: torch.Tensor | None = None
+    summaries: torch.Tensor | None = None  # [pages, kv_heads, head_dim]
 
 
 class Move(NamedTuple):
@@ -94,6 +100,11 @@ def joined_view(k: torch.Tensor, v: torch.Tensor | None) -> torch.Tensor:
             "these keys and values are separate tensors, which no one view can show; use get_kv_buffers"
         )
     return k.as_strided((k.shape[0], 2, *k.shape[1:]), (k.stride(0), distance, *k.stride()[1:]))
+
+
+def unquantised(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of what is kept beside a pool of this dtype, and needs more than 8 bits."""
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -148,6 +159,9 @@ class Storage:
         self.page_size = page.page_size
         self.streams = StreamOrder(self.device)
         self._stacks = [[as_integers(stack) for stack in group] for group in stacks]
+        self._summaries: list[list[torch.Tensor]] = [[] for _ in stacks]  # by group, as [layers, pages, heads, size]
+        if page.has_summaries:
+            self._allocate_summaries()
         self._device_tables: dict[int, torch.Tensor] = {}  # by layer group
 
     @classmethod
@@ -159,10 +173,16 @@ class Storage:
             for layer, count in Counter(each for each in layers if each is not None).items():
                 tensors = _allocate_alike(layer, count, pool_sizes[layer.group], page)
                 stacks[layer.group] += [tensor.flatten(0, 1) for tensor in tensors]
+                index_keys = None
+                if layer.index_head_dim is not None:
+                    shape = (count, pool_sizes[layer.group], page.page_size, 1, layer.index_head_dim)
+                    index_keys = allocate(shape, page.index_dtype, page.device)
+                    stacks[layer.group].append(index_keys)
                 indices = [i for i, each in enumerate(layers) if each == layer]
                 for place, layer_idx in enumerate(indices):
                     values = tensors[-1][place, -1] if len(layer.head_dims) == 2 else None
-                    pools[layer_idx] = LayerPool(tensors[0][place, 0], values, layer.group)
+                    own_index_keys = None if index_keys is None else index_keys[place]
+                    pools[layer_idx] = LayerPool(tensors[0][place, 0], values, layer.group, own_index_keys)
             return cls(pools, stacks, pool_sizes, page)
 
     def copy_slots(self, moves: list[Move]) -> None:
@@ -188,6 +208,19 @@ class Storage:
         with torch.inference_mode():
             for write in writes:
                 write.stack[:, write.pages, write.offsets] = write.values
+
+    def summarise(self, group: int, pages: Ints) -> None:
+        """Computes the summaries of these pages from their keys, if summaries are kept. It is safe to repeat."""
+        if not self._summaries[group] or not len(pages):
+            return
+        self.streams.enter()
+        index = upload(pages.astype(np.int64), self.device)
+        with torch.inference_mode():
+            for layer in self.layers:
+                if layer is not None and layer.group == group and layer.summaries is not None:
+                    for part in index.split(max(_MOST_SUMMARISED_ELEMENTS // layer.k[0].numel(), 1)):
+                        keys = as_integers(layer.k)[part].view(layer.k.dtype)
+                        layer.summaries[part] = keys.float().mean(1).to(layer.summaries.dtype)
 
     def save(self, group: int, pages: Ints) -> list[torch.Tensor]:
         """Copies pages to the host, after the work already queued and before any that is queued later."""
@@ -234,12 +267,25 @@ class Storage:
         """Lets go of all tensors."""
         self.streams.enter()
         if self.device.type == "cuda":
-            for tensor in chain(*self._stacks, self._pools(STATES)):
+            for tensor in chain(*self._stacks, *self._summaries, self._pools(STATES)):
                 tensor.record_stream(torch.cuda.current_stream(self.device))  # Work may still be queued.
         self.layers = [None] * len(self.layers)
         self.states = []
         self._stacks = []
+        self._summaries = []
         self._device_tables = {}
+
+    def _allocate_summaries(self) -> None:
+        alike = defaultdict(list)
+        for layer_idx, layer in enumerate(self.layers):
+            if layer is not None:
+                alike[layer.group, layer.k.shape[2:]].append((layer_idx, layer))
+        with torch.inference_mode(False):
+            for (group, shape), layers in alike.items():
+                stack = allocate((len(layers), self.pool_sizes[group], *shape), unquantised(self.dtype), self.device)
+                self._summaries[group].append(stack)
+                for place, (layer_idx, layer) in enumerate(layers):
+                    self.layers[layer_idx] = layer._replace(summaries=stack[place])
 
     def _upload_table(self, group: int, tables: PageTables) -> torch.Tensor:
         with torch.inference_mode(False):
@@ -253,7 +299,7 @@ class Storage:
         return self._device_tables[group]
 
     def _pools(self, group: int) -> list[torch.Tensor]:
-        """The keys and the values of each layer of a group, or all the tensors of state."""
+        """All that each layer of a group keeps for a page, or all the tensors of state."""
         if group == STATES:
             return [as_integers(tensor) for layer in self.states for tensor in layer.values()]
-        return [pool for stack in self._stacks[group] for pool in stack]
+        return [pool for stack in self._stacks[group] + self._summaries[group] for pool in stack]

@@ -26,6 +26,8 @@ class LayerLayout(NamedTuple):
     num_pages: int  # in the pool
     window: int | None  # the tokens that it keeps, or None for all
     sinks: int  # the leading tokens that it keeps outside that window
+    index_keys: torch.Tensor | None = None  # [pages, tokens_per_block, 1, size], if the layer has an indexer
+    summaries: torch.Tensor | None = None  # [pages, kv_heads, head_dim]: the mean stored key of each full page
 
 
 class PageTable(NamedTuple):

@@ -58,7 +58,7 @@ def test_the_memory_fraction_covers_each_layers_own_size_and_the_state(monkeypat
     heads, *dims = SIZES.values()
     grouping = sizing.group_layers(config, 4, heads, dict(zip("kv", dims, strict=True)), has_state=True)
     state = sizing.state_shape(config, attnmux.CacheType.SELF, [{"a": ((1000,), torch.float32)}], 24, None)
-    page = PageFormat(4, torch.float16, torch.device("cuda"))
+    page = PageFormat(4, torch.float16, torch.device("cuda"), torch.float16, has_summaries=False)
     assert state.num_bytes == 200_000
     assert sizing.pool_sizes(config, grouping, page, None, None, state.num_bytes) == [800_000 // (4 * 80 * 2)]
 
