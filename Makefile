@@ -1,18 +1,25 @@
 # Every target sets up .venv first, so each works alone on a fresh clone.
 PYTHON ?= python3
 WORKERS ?= 2
+CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 READY := .venv/.installed
 GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
 
-.PHONY: demo test lint format support package-test setup
+.PHONY: demo test test-slow docs lint format support package-test setup
 
 demo: $(READY)
 	$(BIN)/python examples/generate.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n $(WORKERS) -m slow $(ARGS)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,7 +42,7 @@ setup: $(READY)
 # FlashInfer looks for ninja on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(GPU),0)
 	$(PIP) --editable ".[test,dev]"

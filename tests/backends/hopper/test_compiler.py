@@ -25,6 +25,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, vars(variant).values())))
 def test_a_variant_compiles_soon_with_no_spill_and_no_serialised_product(variant):
     began = time.thread_time()
