@@ -1,7 +1,6 @@
 """Requests with media: starting them, and giving each step the part of their prompts that it covers."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,24 +17,11 @@ from attnmux.integrations.transformers.media_prompt import MediaPrompt, read_med
 from attnmux.integrations.transformers.media_spans import Span
 from attnmux.kvcache.ids import RequestId
 
-_NOTE = "media"
-
-
-@dataclass(frozen=True)
-class _Progress:
-    """A request's note in the cache. Forks share it, so it is replaced and never changed.
-
-    Attributes:
-        prompt: Its media, until the cache holds all their tokens.
-        end: Where they end.
-        shift: What is added to a later token's index to give its position.
-        given: How many tokens the caller has given, if that is more than the cache holds. See `LookAhead`.
-    """
-
-    prompt: MediaPrompt | None
-    end: int
-    shift: int
-    given: int = 0
+# The keys of a request's notes in the cache. The first two are integers, which an exported request takes along.
+_END = "media_end"  # where its media end
+_SHIFT = "media_shift"  # what is added to a later token's index to give its position
+_PROMPT = "media_prompt"  # its `MediaPrompt`, until the cache holds all of that
+_GIVEN = "media_given"  # how many tokens the caller had given when a span was last held back
 
 
 class _Piece(NamedTuple):
@@ -80,8 +66,7 @@ class LookAhead:
     def finish(self) -> None:
         """Call it when the step has succeeded."""
         for cut in self._cut_spans:
-            notes = self._cache.core.notes(cut.request_id)
-            notes[_NOTE] = replace(notes[_NOTE], given=cut.given)
+            self._cache.core.notes(cut.request_id)[_GIVEN] = cut.given
 
 
 class Feed:
@@ -111,9 +96,7 @@ class Feed:
     def finish(self) -> None:
         """Call it when the step has succeeded. It lets go of the media that the cache now holds."""
         for piece in self._pieces:
-            notes = self._cache.core.notes(piece.request_id)
-            if self._cache.num_tokens(piece.request_id) >= notes[_NOTE].end:
-                notes[_NOTE] = replace(notes[_NOTE], prompt=None)
+            _drop_if_cached(self._cache, piece.request_id)
 
     def _edit(self, keywords: dict[str, Any]) -> dict[str, Any]:
         keywords = dict(keywords)
@@ -145,8 +128,7 @@ class Media:
         self._model = model
         self._attachment = attachment
         self._cache = cache
-        self._in_use = False  # Until then, a step pays nothing for media.
-        self._has_spans = False
+        self._has_spans = False  # Until a prompt has one, a step need not look for cut spans.
 
     def admit(self, request_id: RequestId, token_ids: IntsLike, media: object, namespace: Any) -> int:
         """Does `PagedModel.admit`. The model's encoders run here, once."""
@@ -160,18 +142,16 @@ class Media:
         if prompt is None:
             return self._cache.admit(request_id, tokens, namespace=namespace)
 
-        self._in_use = True
         self._has_spans |= bool(prompt.spans)
-        progress = _Progress(prompt, end=len(prompt.token_ids), shift=prompt.shift)
         existed = request_id in self._cache
         try:
             num_cached = self._cache.admit(
                 request_id, tokens, namespace=namespace, contents=prompt.contents(), bidirectional_spans=prompt.spans
             )
-            if num_cached >= progress.end:
-                progress = replace(progress, prompt=None)
-            self._cache.core.notes(request_id)[_NOTE] = progress
-        except BaseException:  # Without its note, the request would cache placeholders under the media's identity.
+            notes = self._cache.core.notes(request_id)
+            notes.update({_PROMPT: prompt, _END: len(prompt.token_ids), _SHIFT: prompt.shift})
+            _drop_if_cached(self._cache, request_id)
+        except BaseException:  # Without its notes, the request would cache placeholders under the media's identity.
             if not existed and request_id in self._cache:
                 self._cache.free(request_id)
             raise
@@ -179,34 +159,21 @@ class Media:
 
     def num_given(self, request_id: RequestId) -> int:
         """How many tokens the caller has given a request. The cache lacks those of a span that is not finished."""
-        progress = self._progress(request_id)
-        return max(self._cache.num_tokens(request_id), 0 if progress is None else progress.given)
+        given: int = self._cache.core.notes(request_id).get(_GIVEN, 0)
+        return max(self._cache.num_tokens(request_id), given)
 
-    def export_note(self, request_id: RequestId) -> dict[str, int] | None:
-        """What a saved request must remember of its media, or None if it has none.
-
-        Raises:
-            InvalidInputError: The cache does not hold all of its media yet.
-        """
-        progress = self._progress(request_id)
-        if progress is None:
-            return None
-        if self._cache.num_tokens(request_id) < progress.end:
-            raise InvalidInputError(f"request {request_id!r} must first step past its media, to token {progress.end}")
-        return {"end": progress.end, "shift": progress.shift}
-
-    def load_note(self, request_id: RequestId, note: Mapping[str, int] | None) -> None:
-        """Gives a request that was just loaded its note from `export_note`."""
-        if note is not None:
-            self._in_use = True
-            self._cache.core.notes(request_id)[_NOTE] = _Progress(None, end=note["end"], shift=note["shift"])
+    def prepare_export(self, request_id: RequestId) -> None:
+        """Raises `InvalidInputError` unless the cache holds all of a request's media, which an export needs."""
+        notes = self._cache.core.notes(request_id)
+        if _PROMPT in notes and not _drop_if_cached(self._cache, request_id):
+            raise InvalidInputError(f"request {request_id!r} must first step past its media, to token {notes[_END]}")
 
     def check_rewind(self, request_id: RequestId, num_tokens: int) -> None:
         """Raises `InvalidInputError` if a rewind would end before the request's media do."""
-        progress = self._progress(request_id)
-        if progress is not None and self.num_given(request_id) - as_int(num_tokens, "num_tokens") < progress.end:
+        end = self._cache.core.notes(request_id).get(_END)
+        if end is not None and self.num_given(request_id) - as_int(num_tokens, "num_tokens") < end:
             raise InvalidInputError(
-                f"request {request_id!r} cannot rewind to before the end of its media, at token {progress.end}: "
+                f"request {request_id!r} cannot rewind to before the end of its media, at token {end}: "
                 "free it, and admit it again"
             )
 
@@ -218,20 +185,20 @@ class Media:
         rows = None
         cut_spans = []
         for row, request_id in enumerate(batch.ids):
-            progress = self._progress(request_id)
-            if progress is None or progress.prompt is None:
+            prompt = self._cache.core.notes(request_id).get(_PROMPT)
+            if prompt is None:
                 continue
             cached = self._cache.num_tokens(request_id)
             start = self.num_given(request_id)
             end = start + int(batch.lens[row])
             run_end = end
-            for span in progress.prompt.spans:
+            for span in prompt.spans:
                 if span.start < end < span.end:
                     cut_spans.append(_CutSpan(request_id, span, end))
                     run_end = span.end
             if cached < start or end < run_end:
                 rows = rows or batch.by_request()
-                prompt_ids = progress.prompt.token_ids
+                prompt_ids = prompt.token_ids
                 rows[request_id] = np.concatenate([prompt_ids[cached:start], rows[request_id], prompt_ids[end:run_end]])
                 repeated[row] = start - cached
         if rows is None:
@@ -241,34 +208,40 @@ class Media:
         return LookAhead(self._cache, longer, ranges(indptr(lens)[:-1] + repeated, batch.lens), cut_spans)
 
     def feed(self, rows: TokenBatch) -> Feed | None:
-        """What a step of these rows needs, or None if no request has had media. Call it before the step begins.
+        """What a step of these rows needs, or None if the model reads only text. Call it before the step begins.
 
         Raises:
             InvalidInputError: A row's tokens are not those of its admitted prompt.
         """
-        if not self._in_use:
+        if not self._attachment.has_text_decoder:
             return None
         shifts = np.zeros_like(rows.lens)
         offsets = indptr(rows.lens).tolist()
         pieces = []
         for row, request_id in enumerate(rows.ids):
-            progress = self._progress(request_id)
-            if progress is None:
+            notes = self._cache.core.notes(request_id)
+            if _END not in notes:
                 continue
-            shifts[row] = progress.shift
+            shifts[row] = notes[_SHIFT]
+            if _drop_if_cached(self._cache, request_id):
+                continue
             cached = self._cache.num_tokens(request_id)
-            if cached >= progress.end:
-                continue
-            tokens = rows.tokens[offsets[row] : offsets[row + 1]][: progress.end - cached]
+            tokens = rows.tokens[offsets[row] : offsets[row + 1]][: notes[_END] - cached]
             span = Span(cached, cached + len(tokens))
-            if progress.prompt is None or not np.array_equal(tokens, progress.prompt.token_ids[span.start : span.end]):
+            prompt = notes.get(_PROMPT)
+            if prompt is None or not np.array_equal(tokens, prompt.token_ids[span.start : span.end]):
                 raise InvalidInputError(f"request {request_id!r} must go on with the prompt that came with its media")
-            pieces.append(_Piece(request_id, progress.prompt, span, offsets[row]))
+            pieces.append(_Piece(request_id, prompt, span, offsets[row]))
         return Feed(self._cache, rows, shifts, pieces)
 
-    def _progress(self, request_id: RequestId) -> _Progress | None:
-        progress: _Progress | None = self._cache.core.notes(request_id).get(_NOTE)
-        return progress
+
+def _drop_if_cached(cache: KVCacheManager, request_id: RequestId) -> bool:
+    """Says whether the cache holds all of a request's media, and if so lets go of their features."""
+    notes = cache.core.notes(request_id)
+    if cache.num_tokens(request_id) < notes[_END]:
+        return False
+    notes.pop(_PROMPT, None)
+    return True
 
 
 def _with_positions(position_ids: Tensor, own: Tensor, piece: _Piece) -> Tensor:
