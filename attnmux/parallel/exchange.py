@@ -1,4 +1,4 @@
-"""How ranks that share a context exchange their partial results: one all-gather, with a check that they agree."""
+"""How ranks that share a context exchange their partial results: with collectives that check that they agree."""
 
 import weakref
 import zlib
@@ -13,11 +13,11 @@ import torch.distributed as dist
 from attnmux.arrays import Ints
 from attnmux.device import Uploader, allocate
 from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.parallel.mapping import Mapping, star_config
+from attnmux.parallel.mapping import Mapping
 
 _DISAGREEMENT = (
-    "the ranks disagree: each must have the same cp_config and contexts, and pass the same query and generation "
-    "rows, with the same tokens, to the same layer"
+    "the ranks disagree: each must have the same cp_config and contexts, and pass the same rows, other than Star's "
+    "contexts, with the same tokens, to the same layer"
 )
 _CHECKSUMS = 2**23  # The sum of two checksums is still exact in float32.
 
@@ -36,6 +36,7 @@ class Exchange:
 
     def __init__(self, mapping: Mapping, device: torch.device, graph: bool) -> None:
         self._mapping = mapping
+        self._config_checksum = zlib.crc32(repr(mapping.cp_config).encode())
         self._is_captured = graph and device.type == "cuda"
         self._upload = Uploader(device, torch.float32)
         self._disagreed = allocate((), torch.bool, device)
@@ -52,9 +53,7 @@ class Exchange:
     def begin_step(self, lengths: Sequence[Ints]) -> None:
         """Checks the process group, and takes the checksum of the lengths on which the ranks must agree."""
         self._check_group()
-        star = star_config(self._mapping)
-        facts = np.concatenate([[star.block_size, star.cp_anchor_size], *lengths])
-        checksum = zlib.crc32(facts.tobytes()) % _CHECKSUMS
+        checksum = zlib.crc32(np.concatenate(lengths).tobytes(), self._config_checksum) % _CHECKSUMS
         (self._checksum,) = self._upload(np.array([checksum]))
 
     def gather(self, out: torch.Tensor, lse: torch.Tensor, tag: int) -> Gathered:
@@ -69,10 +68,28 @@ class Exchange:
             InvalidInputError: If the ranks disagree. On a GPU the LSEs are NaN instead, and a later step raises.
         """
         ranks = self._mapping.cp_size
+        if ranks > 1:
+            _agree_on_size(self._mapping, out.numel() + lse.numel() + 1)
+        return self._gather(out, lse, tag)
+
+    def reduce(self, out: torch.Tensor, lse: torch.Tensor, tag: int) -> None:
+        """Replaces this rank's output and LSE by those over all ranks' keys. It takes the arguments of `gather`.
+
+        It makes two collectives, but its traffic and memory don't grow with the number of ranks: only the LSEs are
+        gathered, and the weighted outputs are then summed.
+        """
+        _agree_on_size(self._mapping, -out.numel())  # The sign tells this exchange from the other kind.
+        merged_lse = self._gather(out[:0], lse, tag).lses.logsumexp(0)
+        weighted = out * (lse - merged_lse).exp()[..., None]
+        weighted.masked_fill_((lse == -torch.inf)[..., None], 0)  # A rank without keys has a weight of NaN or 0.
+        dist.all_reduce(weighted, group=self._mapping.cp_group)
+        out.copy_(weighted)
+        lse.copy_(merged_lse)
+
+    def _gather(self, out: torch.Tensor, lse: torch.Tensor, tag: int) -> Gathered:
+        ranks = self._mapping.cp_size
         checksum = self._checksum + tag % _CHECKSUMS
         message = torch.cat([out.flatten(), lse.flatten(), checksum])
-        if ranks > 1:
-            _agree_on_size(self._mapping, len(message))
         messages = message.new_empty(ranks * len(message))
         _all_gather(messages, message, self._mapping.cp_group)
         by_rank = messages.view(ranks, len(message))
@@ -135,5 +152,5 @@ def _agree_on_size(mapping: Mapping, size: int) -> None:
     sizes = [int(store.get(f"attnmux/{this_round}/{rank}")) for rank in range(mapping.cp_size)]
     store.delete_key(f"attnmux/{this_round - 1}/{mapping.cp_rank}")  # Every rank is past the previous round.
     if set(sizes) != {size}:
-        raise InvalidInputError(f"{_DISAGREEMENT}; their results have {sizes} values")
+        raise InvalidInputError(f"{_DISAGREEMENT}; their results have {[abs(each) for each in sizes]} values")
     agreement.size = size

@@ -1,5 +1,7 @@
 """Where this process stands among the ranks, and how they split a context."""
 
+from collections import abc
+from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
@@ -43,6 +45,22 @@ class StarConfig(Config):
         return self.model_dump()[name]
 
 
+class ExactConfig(Config):
+    """Exact context parallelism, which gives dense attention's result. A `Mapping` builds it from `cp_config`.
+
+    Args:
+        block_size: So many consecutive tokens go to one rank, and the next block goes to the next rank.
+        cp_type: The kind of context parallelism.
+    """
+
+    block_size: Annotated[_Tokens, Field(gt=0)] = 256
+    cp_type: Literal["exact"] = "exact"
+
+    def __getitem__(self, name: str) -> Any:
+        """Reads like the dict that it came from."""
+        return self.model_dump()[name]
+
+
 class Mapping(Config):
     """This process's place among the ranks. The default is a single rank with dense attention.
 
@@ -51,7 +69,8 @@ class Mapping(Config):
         rank: This process's rank. Neighbouring ranks form a tensor-parallel group.
         tp_size: The number of ranks that divide the heads among them.
         cp_size: The number of ranks that divide a context among them.
-        cp_config: Star attention's sizes: `{"cp_type": "star_attention", "block_size": ..., "cp_anchor_size": ...}`.
+        cp_config: How they divide it: `{"cp_type": "exact"}`, or Star attention's sizes, as
+            `{"cp_type": "star_attention", "block_size": ..., "cp_anchor_size": ...}`. That type may be spelled "STAR".
         cp_group: The `torch.distributed` group of the `cp_size` ranks that share a context. None means the world.
 
     Raises:
@@ -62,13 +81,28 @@ class Mapping(Config):
     rank: Size = 0
     tp_size: PositiveSize = 1
     cp_size: PositiveSize = 1
-    cp_config: StarConfig | None = None
+    cp_config: StarConfig | ExactConfig | None = None
     cp_group: Any = Field(default=None, repr=False)
 
     @field_validator("cp_config", mode="before")
     @classmethod
-    def _empty_is_none(cls, value: Any) -> Any:
-        return value or None
+    def _choose_kind(cls, value: Any) -> StarConfig | ExactConfig | None:
+        """Settling the kind first keeps the other kind's complaints out of an error."""
+        if not value:
+            return None
+        if isinstance(value, StarConfig | ExactConfig):
+            return value
+        if not isinstance(value, abc.Mapping):
+            raise ValueError(f"must be a dict, got {value!r:.80}")
+        fields = {str(name): field for name, field in value.items()}
+        kind = fields.get("cp_type", "star_attention")
+        if isinstance(kind, Enum):  # It counts by its name, as TensorRT-LLM's `CpType.STAR` does.
+            kind = kind.name
+        if kind == "exact":
+            return ExactConfig(**fields)
+        if kind in ("star_attention", "STAR"):
+            return StarConfig(**{**fields, "cp_type": "star_attention"})
+        raise ValueError('cp_type must be "exact" or "star_attention"')
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
@@ -83,6 +117,16 @@ class Mapping(Config):
         return self
 
     @property
+    def star(self) -> StarConfig | None:
+        """Star attention's sizes, if `cp_config` has them."""
+        return self.cp_config if isinstance(self.cp_config, StarConfig) else None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `cp_config` asks for exact context parallelism."""
+        return isinstance(self.cp_config, ExactConfig)
+
+    @property
     def cp_rank(self) -> int:
         """This process's index among the ranks that share its context."""
         return self.rank // self.tp_size
@@ -95,9 +139,9 @@ class Mapping(Config):
 
 def star_config(mapping: Mapping | None) -> StarConfig:
     """The mapping's Star sizes. Raises InvalidInputError if it has none."""
-    if not isinstance(mapping, Mapping) or mapping.cp_config is None:
+    if not isinstance(mapping, Mapping) or mapping.star is None:
         raise InvalidInputError(
             'Star attention needs mapping=Mapping(cp_config={"cp_type": "star_attention", "block_size": ...}), '
             f"got {mapping!r}"
         )
-    return mapping.cp_config
+    return mapping.star

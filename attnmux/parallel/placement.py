@@ -176,8 +176,8 @@ class StarPlacement:
 
 
 def placement_of(mapping: Mapping | None) -> Placement | None:
-    """The placement that a mapping asks for, or None if one rank stores everything."""
-    if mapping is None or mapping.cp_size == 1:
+    """The placement of contexts that a mapping asks for, or None if every rank feeds every token."""
+    if mapping is None or mapping.cp_size == 1 or mapping.star is None:
         return None
     return StarPlacement(mapping)
 
