@@ -44,6 +44,8 @@ class Arguments:
     return_lse: bool = False
     rotary_cos_sin: torch.Tensor | None = None
     use_bidirectional_spans: bool = True
+    key_indices: torch.Tensor | None = None
+    key_block: int = 1
     backend_tensors: dict[str, torch.Tensor] | None = None  # Those of the backend's `tensor_names`.
 
     def by_name(self) -> dict[str, object]:
@@ -209,6 +211,20 @@ def _flat_mask(mask: torch.Tensor, plan: Plan, step: Step) -> torch.Tensor:
     if graph and is_capturing(step.device):
         plan.mask_capacity = min(len(mask), plan.mask_capacity or len(mask))
     return mask.contiguous()
+
+
+def as_key_indices(indices: object, plan: Plan, device: torch.device) -> torch.Tensor:
+    """Returns `Inputs.key_indices`. The values are not read, since kernels hide any that are out of range."""
+    tokens = plan.num_tokens
+    kv_heads = plan.params.num_kv_heads
+    if isinstance(indices, torch.Tensor) and indices.dtype == torch.int32 and indices.device == device:
+        by_head = indices[:, None] if indices.ndim == 2 else indices
+        if by_head.ndim == 3 and by_head.shape[:2] in ((tokens, 1), (tokens, kv_heads)) and by_head.shape[2]:
+            return by_head.contiguous()
+    raise InvalidInputError(
+        f"key_indices must be [{tokens}, k] or [{tokens}, {kv_heads}, k] torch.int32 on {device}, with k above 0; "
+        f"got {describe(indices)}"
+    )
 
 
 def position_bias(layer: LayerSpec, table: object, plan: Plan, mapping: Mapping, device: torch.device) -> torch.Tensor:

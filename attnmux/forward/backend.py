@@ -216,6 +216,8 @@ class AttentionBackend(LayerSpec):
         return_lse: bool = False,
         rotary_cos_sin: torch.Tensor | None = None,
         use_bidirectional_spans: bool = True,
+        key_indices: torch.Tensor | None = None,
+        key_block: int = 1,
         **tensors: torch.Tensor | None,
     ) -> Result:
         """Appends the new keys and values to the cache, then attends. It never modifies its inputs.
@@ -242,6 +244,9 @@ class AttentionBackend(LayerSpec):
             rotary_cos_sin: `[tokens, rope.dim]`: each token's cosines and then its sines, in place of those that the
                 layer would compute.
             use_bidirectional_spans: False keeps the call causal within the step's `bidirectional_spans`.
+            key_indices: Int32 `[tokens, k]` or `[tokens, num_kv_heads, k]`. Each token sees only the keys of its row
+                that it lists, in any order and with -1 for none. The other masks still apply. See docs/sparse.md.
+            key_block: Makes index `i` name the keys from `i * key_block` up to `(i + 1) * key_block`.
             **tensors: The backend's own tensors, which it lists in `tensor_names`.
 
         Returns:
@@ -275,6 +280,8 @@ class AttentionBackend(LayerSpec):
             return_lse,
             rotary_cos_sin,
             use_bidirectional_spans,
+            key_indices,
+            key_block,
         )
         if tensors:
             arguments.backend_tensors = self._check_backend_tensors(tensors)

@@ -54,8 +54,10 @@ class Binding:
         v_scale: That of the values.
         head_scales: What makes up for those two, where the heads have scales of their own.
         needs_epilogue: Whether every call has work to do after its kernels, whatever its arguments.
+        chooses_keys: Whether the call has `key_indices`, or the layer is sparse.
         layout: Where the cache stores the layer's keys and values, or None without a cache.
         v_pool: The values that kernels read. In a latent cache they are the start of each entry.
+        summaries: The summaries of the pages, if the cache keeps them.
         append: Stores keys and values that need no rotation, no bias and no scale for each head.
         rotary: The step's RoPE angles, unless the call brings its own.
         sink_rotary: With StreamingLLM, the angles at which queries meet the sink tokens.
@@ -68,8 +70,10 @@ class Binding:
     v_scale: float
     head_scales: HeadScales
     needs_epilogue: bool = False
+    chooses_keys: bool = False
     layout: LayerLayout | None = None
     v_pool: torch.Tensor | None = None
+    summaries: torch.Tensor | None = None
     append: Append | None = None
     rotary: RotaryTable | None = None
     sink_rotary: RotaryTable | None = None
@@ -97,6 +101,7 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
     binding = Binding(
         plan=plan,
         rule=_rule(layer, setup, plan, arguments),
+        chooses_keys=bool(params.key_block or params.sparse),
         k_scale=common_scale(layer.k_scale),
         v_scale=common_scale(layer.v_scale),
         head_scales=head_scales(layer.k_scale, layer.v_scale, params.group_size, step.device),
@@ -153,6 +158,8 @@ def _has_other_ranks(mapping: Mapping) -> bool:
 def _with_ranks(params: PlanParams, setup: LayerSetup, mapping: Mapping) -> PlanParams:
     if params.cross:  # Every rank holds all of the encoder's keys.
         return params
+    if params.key_block and mapping.cp_size > 1:
+        raise UnsupportedError("no backend runs key_indices on a context that is split across ranks")
     if setup.star:
         if params.any_batch and _has_other_ranks(mapping):
             raise UnsupportedError(
@@ -194,6 +201,11 @@ def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments)
         details["route"] = plan.params.backend
     # A backend's own tensors may hold anything, such as a choice of keys, so nothing computed with them is published.
     has_unknown_inputs = bool(arguments.backend_tensors)
+    if arguments.key_indices is not None:
+        details["key_block"] = plan.params.key_block
+        has_unknown_inputs = True
+    if layer.sparse is not None:
+        details["sparse"] = layer.sparse
     if arguments.backend_tensors:
         details["tensors"] = frozenset(arguments.backend_tensors)
 

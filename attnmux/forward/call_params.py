@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from attnmux.arrays import as_int
 from attnmux.configs.layer import AttentionInputType
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.forward.arguments import Arguments
@@ -53,6 +54,7 @@ def with_call(params: PlanParams, layer: LayerSpec, arguments: Arguments, cross:
     params = replace(
         params,
         ignores_spans=not use_spans,
+        key_block=_key_block(layer, arguments),
         dtype=q.dtype,
         device_type=q.device.type,
         cross=cross,
@@ -140,6 +142,17 @@ def _mask(given: object, cross: bool) -> Literal["causal", "full", "custom"]:
         if isinstance(given, str) and given == mask:
             return mask
     raise InvalidInputError(f"attention_mask must be a PredefinedAttentionMask or CUSTOM, got {given!r:.80}")
+
+
+def _key_block(layer: LayerSpec, arguments: Arguments) -> int | None:
+    key_block = as_int(arguments.key_block, "key_block", 1)
+    if arguments.key_indices is None:
+        if key_block != 1:
+            raise InvalidInputError("key_block needs key_indices")
+        return None
+    if layer.sparse is not None:
+        raise InvalidInputError("a layer with sparse chooses its keys itself, and takes no key_indices")
+    return key_block
 
 
 def _input_type(given: object) -> AttentionInputType:

@@ -50,22 +50,51 @@ class Inputs(NamedTuple):
         """The tensors of the backend's `tensor_names` that the call gave, by name, or None if it gave none."""
         return None
 
+    @property
+    def key_indices(self) -> torch.Tensor | None:
+        """With `params.key_block`, the int32 `[tokens, 1 or kv_heads, k]` blocks of keys that each token may see.
+
+        They count a row's keys as `Segments.k_start` does, in any order. A block that is listed twice counts twice.
+        What lies outside a segment's keys is hidden, and must not be read.
+        """
+        return None
+
+    @property
+    def page_mask(self) -> torch.Tensor | None:
+        """With `params.masks_pages`, int32 `[tiles, kv_heads, words]`, in which a bit is set for each page to read.
+
+        Page `p` of a tile's row has bit `p % 32` of word `p // 32`. The keys of all other pages are hidden.
+        """
+        return None
+
+    @property
+    def token_tiles(self) -> torch.Tensor | None:
+        """Each token's row of `page_mask`, as int32. Every segment starts a tile, of up to `params.tile_tokens`."""
+        return None
+
 
 class InputsWithExtras(Inputs):
-    """`Inputs` with sinks or a backend's own tensors. These are not fields, because a kernel may unpack the nine."""
+    """`Inputs` with what only some calls have. These are not fields, because a kernel may unpack the nine."""
 
     attention_sinks: torch.Tensor | None = None
     tensors: Mapping[str, torch.Tensor] | None = None
+    key_indices: torch.Tensor | None = None
+    page_mask: torch.Tensor | None = None
+    token_tiles: torch.Tensor | None = None
+    summaries: torch.Tensor | None = None  # The layer's page summaries, from which a sparse plan chooses.
 
     @classmethod
-    def of(cls, inputs: Inputs, sinks: torch.Tensor | None, tensors: Mapping[str, torch.Tensor] | None) -> Self:
+    def of(cls, inputs: Inputs) -> Self:
+        """Returns a copy, with any extras that `inputs` has."""
         extended = cls._make(inputs)
-        extended.attention_sinks = sinks
-        extended.tensors = tensors
+        if isinstance(inputs, InputsWithExtras):
+            vars(extended).update(vars(inputs))
         return extended
 
     def _replace(self, **fields: Any) -> Self:
-        return self.of(super()._replace(**fields), self.attention_sinks, self.tensors)
+        replaced = super()._replace(**fields)
+        vars(replaced).update(vars(self))
+        return replaced
 
 
 class Kernel(ABC):

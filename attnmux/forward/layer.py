@@ -10,6 +10,7 @@ import torch
 from attnmux.arrays import as_int, check_type
 from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams, QuantConfig
 from attnmux.configs.rope import RopeParams
+from attnmux.configs.sparse import SparseParams
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.forward.scales import Scale
 
@@ -39,6 +40,7 @@ class LayerSpec:
     sink_token_length: int
     attention_chunk_size: int | None
     batch_invariant: bool
+    sparse: SparseParams | None = None
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class LayerSpec:
         sink_token_length: int | None = None,
         attention_chunk_size: int | None = None,
         batch_invariant: bool = False,
+        sparse: SparseParams | None = None,
         **options: Hashable,
     ) -> None:
         """Builds a layer. docs/concepts.md defines what each argument does to the result.
@@ -82,6 +85,7 @@ class LayerSpec:
             sink_token_length: StreamingLLM's leading tokens, which stay visible when a call has a window.
             attention_chunk_size: Lets a query see only the keys in its own chunk of so many positions.
             batch_invariant: Makes each row's result independent of the other rows, bit for bit, at some cost in speed.
+            sparse: Lets the layer read only the pages that seem to matter. The cache needs `page_summaries`.
             **options: The backend's own options, which it lists in `option_defaults`.
 
         Raises:
@@ -93,6 +97,8 @@ class LayerSpec:
         check_type(pos_embd_params, "pos_embd_params", PositionalEmbeddingParams)
         check_type(mla_params, "mla_params", MLAParams)
         check_type(batch_invariant, "batch_invariant", bool)
+        check_type(sparse, "sparse", SparseParams)
+        self.sparse = sparse
         self.quant_config = quant_config
         self.pos_embd_params = pos_embd_params
         self.rope = pos_embd_params.rope if pos_embd_params else None
@@ -119,6 +125,8 @@ class LayerSpec:
         self.attention_chunk_size = optional_size(attention_chunk_size, "attention_chunk_size")
         self.k_scale = _scale(self, quant_config.k_scale, "k_scale") if quant_config else 1.0
         self.v_scale = _v_scale(self)
+        if sparse is not None:
+            _check_can_be_sparse(self)
         self._finish_init(options)
 
     @property
@@ -207,6 +215,13 @@ def _kv_source_layer(layer: LayerSpec, given: int | None) -> int | None:
     if layer.latent:
         raise UnsupportedError("no backend runs a layer that has both mla_params and a kv_source_layer")
     return source
+
+
+def _check_can_be_sparse(layer: LayerSpec) -> None:
+    if layer.latent:
+        raise UnsupportedError("no backend runs sparse with mla_params; such a layer can be given key_indices")
+    if layer.pos_embd_params and layer.pos_embd_params.type in ("alibi", "relative"):
+        raise UnsupportedError("no backend runs sparse with a position bias, which the choice of pages would ignore")
 
 
 def _softmax_scale(layer: LayerSpec, softmax_scale: float | None, q_scaling: float | None) -> float:

@@ -5,8 +5,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from attnmux.arrays import as_int
 from attnmux.forward import call_params
-from attnmux.forward.arguments import Arguments, custom_mask, position_bias
+from attnmux.forward.arguments import Arguments, as_key_indices, custom_mask, position_bias
 from attnmux.forward.binding import Binding, LayerSetup, bind
 from attnmux.forward.choice import check_possible
 from attnmux.forward.epilogue import Epilogue
@@ -64,6 +65,8 @@ class ForwardPath:
         if layer.kv_source_layer is not None and metadata.core.transaction is not None:
             check_source_has_written(layer, binding, step)
         mask = bias = epilogue = None
+        if arguments.key_indices is not None:
+            arguments.key_indices = as_key_indices(arguments.key_indices, plan, device)
         if arguments.attention_mask_data is not None or plan.params.mask == "custom":
             mask = custom_mask(arguments.attention_mask_data, plan, step)
         if arguments.relative_attention_bias is not None or plan.params.bias:
@@ -96,6 +99,9 @@ class ForwardPath:
         window = arguments.attention_window_size
         if window is not None and type(window) is not int:  # Otherwise 8.0 would find the binding of 8.
             window = optional_size(window, "attention_window_size")
+        key_block = arguments.key_block
+        if type(key_block) is not int:
+            key_block = as_int(key_block, "key_block", 1)
         key = (
             self._identity,
             step.kind,
@@ -107,6 +113,8 @@ class ForwardPath:
             arguments.qkv_bias is None,
             arguments.rotary_cos_sin is None,
             arguments.use_bidirectional_spans,
+            arguments.key_indices is None,
+            key_block,
             None if arguments.backend_tensors is None else tuple(arguments.backend_tensors),
         )
         bindings = metadata.core.bindings
@@ -160,8 +168,12 @@ class ForwardPath:
         q_pe = projections.q_pe
         tensors = arguments.backend_tensors
         inputs = Inputs(k, v, k_pool, v_pool, binding.k_scale, binding.v_scale, mask, bias, q_pe)
-        if attention_sinks is not None or tensors is not None:
-            inputs = InputsWithExtras.of(inputs, attention_sinks, tensors)
+        if attention_sinks is not None or tensors is not None or binding.chooses_keys:
+            inputs = InputsWithExtras.of(inputs)
+            inputs.attention_sinks = attention_sinks
+            inputs.tensors = tensors
+            inputs.key_indices = arguments.key_indices
+            inputs.summaries = binding.summaries
         slots = projections.unwritten_slots
         plan.run(Operands(q, projections.sink_q, projections.sink_q_pe, inputs, out, lse, out_scale, slots))
         return out, lse

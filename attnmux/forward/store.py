@@ -54,7 +54,7 @@ def store_keys(layer: LayerSpec, arguments: Arguments, binding: Binding, step: S
     if layer.rope is not None or arguments.qkv_bias is not None or binding.head_scales is not NO_HEAD_SCALES:
         return _transform_and_store(layer, Projections(q, q, k, v), arguments, binding, slots)
     if binding.append is not None and slots is not None and plan.num_keys:
-        if plan.writes_cache:
+        if plan.writes_cache and not binding.chooses_keys:
             return Projections(q, q, k, v, slots)
         binding.append(k, v, slots)
     return Projections(q, q, k, v)

@@ -39,7 +39,7 @@ _KEEPS_ROUTE = frozenset({"full mask", "star", "bias", "graph", "any_batch", "op
 
 # Queries of several rows become one segment, which has neither their positions nor their masks.
 _SHARES_PREFIXES = frozenset(
-    {"full mask", "window", "chunk", "sink_tokens", "star", "star contexts", "cross", "graph", "any_batch"}
+    {"full mask", "window", "chunk", "sink_tokens", "star", "star contexts", "cross", "graph", "any_batch", "phase"}
 )
 
 # A token's result must depend on the tokens before it and on nothing else.
@@ -55,6 +55,8 @@ _PUBLISHES = frozenset(
         "any_batch",
         "batch_invariant",
         "options",
+        "key_block",
+        "sparse",
     }
 )
 

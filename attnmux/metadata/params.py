@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from attnmux.configs.layer import AttentionInputType
+from attnmux.configs.sparse import SparseParams
 from attnmux.parallel.mapping import StarConfig
 
 
@@ -58,6 +59,7 @@ def _comparable(value: object) -> Hashable:
 
 
 _NO_OPTIONS = Options()
+_TILE_PAIRS = 128  # The (query, head) pairs of one KV head that choose their pages together in sparse prefill.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,11 @@ class PlanParams:
         sink_tokens: StreamingLLM's leading tokens, which stay visible outside the window.
         star: Star's block and anchor sizes.
         ignores_spans: Whether the causal mask also holds within the rows' bidirectional spans.
+        key_block: If the call has `key_indices`, how many keys each of them names.
+        masks_pages: Whether each tile of queries reads only the pages of `Inputs.page_mask`.
+        phase: In a sparse layer, whether the plan has the prompts' tokens or the decode tokens. The others are in none
+            of its groups.
+        sparse: The settings of a sparse layer. Kernels never see them, since they get the plans of its phases.
         soft_cap: The cap on the logits.
         bias: The kind of position bias.
         latent: The phase of multi-head latent attention (MLA).
@@ -112,6 +119,10 @@ class PlanParams:
     sink_tokens: int = 0
     star: StarConfig | None = None
     ignores_spans: bool = False
+    key_block: int | None = None
+    masks_pages: bool = False
+    phase: Literal["prefill", "decode"] | None = None
+    sparse: SparseParams | None = None
     soft_cap: float | None = None
     bias: Literal["alibi", "relative"] | None = None
     latent: Literal["context", "generation"] | None = None
@@ -131,6 +142,11 @@ class PlanParams:
         return self.num_heads // self.num_kv_heads
 
     @property
+    def tile_tokens(self) -> int:
+        """The most tokens that share one row of `Inputs.page_mask`."""
+        return max(_TILE_PAIRS // self.group_size, 1)
+
+    @property
     def quantized(self) -> bool:
         """Whether the keys and values have 8 bits."""
         return self.kv_dtype.itemsize == 1
@@ -148,6 +164,10 @@ class PlanParams:
             needed.append("window")
         if self.mask == "custom":
             needed.append("custom mask")
+        if self.key_block:
+            needed.append("key indices")
+        if self.masks_pages:
+            needed.append("page mask")
         if self.soft_cap:
             needed.append("soft cap")
         if self.bias == "alibi":
@@ -186,6 +206,12 @@ class PlanParams:
             words.append(f"chunk {self.chunk}")
         if self.sink_tokens:
             words.append(f"sinks {self.sink_tokens}")
+        if self.phase:
+            words.append(self.phase)
+        if self.key_block:
+            words.append(f"key indices in blocks of {self.key_block}")
+        if self.masks_pages:
+            words.append("page mask")
         if self.soft_cap:
             words.append(f"cap {self.soft_cap}")
         if self.star:

@@ -18,6 +18,8 @@ class VanillaAttention(AttentionBackend):
         [
             "window",
             "custom mask",
+            "key indices",
+            "page mask",
             "soft cap",
             "ALiBi",
             "relative bias",

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnmux.arrays import Ints, indptr, ranges
+from attnmux.backends.vanilla.choices import count_listings, in_chosen_pages
 from attnmux.device import upload
 from attnmux.forward.kernel import Inputs, Kernel
 from attnmux.forward.keys import Keys
@@ -31,7 +32,9 @@ class _Stack:
 
     queries: torch.Tensor  # [segments, queries], indices into the group's queries.
     keys: torch.Tensor  # [segments, keys], indices into `Keys.sources`. A short segment repeats its last key.
-    k_len: torch.Tensor  # [segments, 1, 1], like the next three.
+    k_start: torch.Tensor  # [segments, 1, 1], like the next five.
+    q_start: torch.Tensor
+    k_len: torch.Tensor
     offset: torch.Tensor
     mask_start: torch.Tensor  # See `Segments.mask_layout`.
     mask_width: torch.Tensor
@@ -65,7 +68,9 @@ class VanillaKernel(Kernel):
         self._keys.plan(segments, step)
         first_row, _ = step.row_range(self.params.input_type)
         mask_start, mask_width = segments.mask_layout(step.rows, first_row)
-        geometry = np.stack([segments.k_len, segments.offset, mask_start, mask_width])
+        geometry = np.stack(
+            [segments.k_start, segments.q_start, segments.k_len, segments.offset, mask_start, mask_width]
+        )
         q_starts = indptr(segments.q_len)
         self._stacks = [self._stack(members, segments, q_starts, geometry) for members in self._alike(segments)]
 
@@ -97,10 +102,12 @@ class VanillaKernel(Kernel):
         queries = ranges(q_starts[members], segments.q_len[members]).reshape(len(members), -1)
         k_lens = segments.k_len[members]
         keys = self._keys.bounds[members, None] + np.minimum(np.arange(k_lens.max()), k_lens[:, None] - 1)
-        k_len, offset, mask_start, mask_width = upload(geometry[:, members, None, None], self.device)
+        k_start, q_start, k_len, offset, mask_start, mask_width = upload(geometry[:, members, None, None], self.device)
         return _Stack(
             queries=upload(queries, self.device),
             keys=self._keys.index[upload(keys, self.device)],
+            k_start=k_start,
+            q_start=q_start,
             k_len=k_len,
             offset=offset,
             mask_start=mask_start,
@@ -164,9 +171,12 @@ class VanillaKernel(Kernel):
         k = k[:, :, tile.first_key : tile.end_key]
         v = v[:, :, tile.first_key : tile.end_key]
         visible = self._visible(inputs.mask, stack, tile)
+        if inputs.page_mask is not None and inputs.token_tiles is not None:
+            page_masks = inputs.page_mask[inputs.token_tiles[self._call_tokens(stack, tile)]]
+            visible = visible & in_chosen_pages(page_masks, params.page_size, self._row_keys(stack, tile))
 
         # With `batch_invariant`, other rows must not choose the arithmetic by needing an LSE for their merges.
-        is_plain = not (params.soft_cap or params.bias or params.batch_invariant)
+        is_plain = not (params.soft_cap or params.bias or params.key_block or params.batch_invariant)
         if is_plain and lse is None and inputs.mask is None:
             if visible.shape[2] > 1:
                 visible = visible.repeat(1, 1, params.group_size, 1)
@@ -177,7 +187,14 @@ class VanillaKernel(Kernel):
                 logits.div_(params.soft_cap).tanh_().mul_(params.soft_cap)
             if inputs.bias is not None:
                 logits += self._bias(inputs.bias, -self._distance(stack, tile))
-            tile_lse = logits.masked_fill_(~visible, -torch.inf).logsumexp(-1)
+            by_kv_head = logits.unflatten(1, (params.num_kv_heads, params.group_size))
+            if inputs.key_indices is not None and params.key_block:
+                lists = inputs.key_indices[self._call_tokens(stack, tile)]
+                counts = count_listings(lists, params.key_block, self._row_keys(stack, tile))
+                by_kv_head += counts.log()[:, :, None]
+                visible = visible & (counts > 0)
+            by_kv_head.masked_fill_(~visible[:, :, None], -torch.inf)
+            tile_lse = logits.logsumexp(-1)
             finite_lse = tile_lse.masked_fill(tile_lse == -torch.inf, 0)  # A query that sees no key gets zeros.
             weights = logits.sub_(finite_lse[..., None]).exp_()
             result = self._fold_heads(weights) @ v
@@ -215,6 +232,14 @@ class VanillaKernel(Kernel):
     def _query_numbers(self, tile: _Tile) -> torch.Tensor:
         """Each query's index within its segment, as `[queries, 1]`."""
         return torch.arange(tile.first_query, tile.first_query + tile.num_queries, device=self.device)[:, None]
+
+    def _call_tokens(self, stack: _Stack, tile: _Tile) -> torch.Tensor:
+        """Each query's place among the call's tokens, as `[segments, queries]`."""
+        return (stack.q_start + self._query_numbers(tile))[..., 0]
+
+    def _row_keys(self, stack: _Stack, tile: _Tile) -> torch.Tensor:
+        """Each key's place among those of its row, as `[segments, keys]`."""
+        return stack.k_start[:, 0] + torch.arange(tile.first_key, tile.end_key, device=self.device)
 
     def _distance(self, stack: _Stack, tile: _Tile) -> torch.Tensor:
         """The query's position less the key's, as `[segments, queries, keys]`."""
