@@ -24,7 +24,9 @@ def on_files(files, config):
         linked.update(_target(file.src_uri, link) for link in _LOCAL_LINK.findall(file.content_string))
     for path in sorted(linked):
         if _uri(path).startswith("source/") and (_ROOT / path).exists():
-            files.append(File.generated(config, _uri(path), content=_listing(path), inclusion=InclusionLevel.NOT_IN_NAV))
+            files.append(
+                File.generated(config, _uri(path), content=_listing(path), inclusion=InclusionLevel.NOT_IN_NAV)
+            )
     return files
 
 

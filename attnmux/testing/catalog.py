@@ -26,6 +26,7 @@ from attnmux.testing.parts import (
     rotary,
 )
 from attnmux.testing.serving import serving_scenarios
+from attnmux.testing.sparse_cases import sparse_scenarios
 from attnmux.testing.spec import Event, Fill, Fork, Free, Layer, Rewind, Row, Scenario, Step, Tables
 
 
@@ -58,6 +59,7 @@ def scenarios(size: Literal["full", "small", "tiny"] = "small") -> list[Scenario
         _traps,
         serving_scenarios,
         architecture_scenarios,
+        sparse_scenarios,
     )
     return [scenario for family in families for scenario in family(size == "full")]
 
@@ -294,3 +296,4 @@ def _tiny() -> Iterator[Scenario]:
     yield replace(base, name="tiny-any-batch", layers=readers, events=image, graph_batch=3, graph_tokens=24)
     latent = Layer(2, mla=TINY_MLA, position=rotary(8, "rope_gptj"), window=9)
     yield replace(base, name="tiny-mla", layers=(latent,))
+    yield replace(base, name="tiny-key-indices", layers=(replace(layer, key_indices=5, key_block=3),))

@@ -4,16 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnmux import AttentionInputType, CustomAttentionMask, MLAParams, PredefinedAttentionMask
+from attnmux.arrays import ceil_div
+from attnmux.device import upload
 from attnmux.testing.pages import bits
 from attnmux.testing.reference import Inputs, ReferenceLayer
 from attnmux.testing.spec import Row, num_tokens
 
 _RELATIVE_BUCKETS = 32
 _ROTATION_NOISE = 4e-6  # This covers several float32 roundings of the largest values drawn.
+_OVERFLOWING_INDEX = 2**30  # Times a block of 4 keys or more, it wraps round to key 0 in 32 bits.
 _STRIDED_MARGIN = 16  # A strided input has so many NaN on each side of a token.
 
 
@@ -77,6 +81,8 @@ class InputSource:
         if layer.own_angles and layer.position is not None and layer.position.rope is not None:
             angles = self._normal(tokens, layer.position.rope.dim // 2).float() * math.tau
             inputs.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        if layer.key_indices is not None:
+            inputs.key_indices = self._draw_key_indices(rows, layer.key_indices, inputs)
         if layer.mask == "custom":
             inputs.masks = [self._draw_mask(row) for row in rows]
         if rows and layer.rotates and layer.cache_dtype(self._dtype).itemsize == 1:
@@ -101,6 +107,10 @@ class InputSource:
             arguments["attention_mask_data"] = self._mask_data(inputs.masks, mask_size)
         elif layer.mask == "full" and not self._cross:
             arguments["attention_mask"] = PredefinedAttentionMask.FULL
+
+        if inputs.key_indices is not None:
+            arguments["key_indices"] = self._arrange_indices(inputs.key_indices, padded_tokens)
+            arguments["key_block"] = layer.key_block
 
         optional = {
             "attention_window_size": layer.window,
@@ -147,6 +157,29 @@ class InputSource:
         mask = self._normal(row.tokens, keys) > -0.25
         mask[2::7] = False  # Some queries see nothing.
         return mask
+
+    def _draw_key_indices(self, rows: Sequence[Row], count: int, inputs: Inputs) -> Tensor:
+        """They come in any order. Some repeat, some lie just past the row's end, and some name nothing at all."""
+        layer = self._layer
+        shape = [len(inputs.q), count]
+        if layer.indices_by_head:
+            shape.insert(1, layer.cache_shape.kv_heads if inputs.k is None else inputs.k.shape[1])
+        blocks = [ceil_div(self._reference.num_cached(row) + row.new_keys, layer.key_block) for row in rows]
+        limits = upload(np.array(blocks, np.int64).repeat([row.tokens for row in rows]) + 1, self._device)
+        draws, fates = torch.rand(2, *shape, generator=self._generator, device=self._device)
+        indices = (draws * limits.view(-1, *[1] * (len(shape) - 1))).int()
+        indices.masked_fill_(fates < 0.15, -1)
+        indices.masked_fill_(fates < 0.03, _OVERFLOWING_INDEX)
+        return indices
+
+    def _arrange_indices(self, indices: Tensor, padded_tokens: int) -> Tensor:
+        """Copies them into a tensor of the layer's layout. All around them is an index that would change the result."""
+        tokens, *middle, count = indices.shape
+        margin = _STRIDED_MARGIN if self._layer.layout == "strided" else 0
+        buffer = indices.new_zeros((max(tokens, padded_tokens), *middle, count + 2 * margin))
+        result = buffer[..., margin : margin + count]
+        result[:tokens] = indices
+        return result
 
     def _avoid_rounding_edges(self, rows: Sequence[Row], inputs: Inputs) -> None:
         """Redraws the keys that a float32 rotation could rightly round to either of two 8-bit values."""

@@ -30,6 +30,8 @@ def reference_attention(
     bias: Callable[[Tensor], Tensor] | None = None,
     sinks: Tensor | None = None,
     spans: Sequence[tuple[int, int]] = (),
+    key_indices: Tensor | None = None,
+    key_block: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Attends one request's queries over its keys. The query at `t` sees the key at `s` if every rule allows it.
 
@@ -50,6 +52,9 @@ def reference_attention(
         bias: Maps the distances `s - t` to a `[heads, queries, keys]` bias on the logits.
         sinks: One more logit for each head, which has no value.
         spans: The starts and ends of runs of positions. Within each, the causal rule and the window hide no later key.
+        key_indices: `[queries, count]` or `[queries, kv_heads, count]` indices of blocks of keys. A key counts once for
+            each time that its block is named, so the others are hidden.
+        key_block: The number of keys in such a block.
 
     Returns:
         The output, `[queries, heads, value size]`, and the log-sum-exp (LSE), `[queries, heads]`, both in float64.
@@ -78,6 +83,9 @@ def reference_attention(
             logits = soft_cap * torch.tanh(logits / soft_cap)
         if bias is not None:
             logits += bias(s - t)
+        if key_indices is not None:
+            counts = _times_named(key_indices[part], key_block, num_keys)
+            logits += counts.log().repeat_interleave(heads // len(counts), 0)
 
         distance = (t - s).abs()
         if mask is not None:
@@ -106,6 +114,19 @@ def _products(q: Tensor, k: Tensor) -> Tensor:
     num_keys, kv_heads, _ = k.shape
     grouped = q.double().transpose(0, 1).reshape(kv_heads, -1, size)
     return (grouped @ k.permute(1, 2, 0)).view(heads, num_queries, num_keys)
+
+
+def _times_named(key_indices: Tensor, key_block: int, num_keys: int) -> Tensor:
+    """How often each key's block is among a query's indices, as `[1 or kv_heads, queries, keys]`."""
+    indices = key_indices.long()
+    if indices.ndim == 2:
+        indices = indices[:, None]
+    num_blocks = math.ceil(num_keys / key_block)
+    indices = torch.where((indices >= 0) & (indices < num_blocks), indices, num_blocks)
+    counts = indices.new_zeros((*indices.shape[:2], num_blocks + 1), dtype=torch.float64)
+    counts.scatter_add_(2, indices, torch.ones_like(indices, dtype=torch.float64))
+    block_of_key = torch.arange(num_keys, device=indices.device) // key_block
+    return counts[..., block_of_key].transpose(0, 1)
 
 
 def _softmax_average(logits: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:

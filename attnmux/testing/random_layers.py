@@ -69,6 +69,8 @@ def random_model(dice: Dice) -> Model:
         layer = _with_scales_rope_and_bias(dice, layer, cross)
     if layer.rotates and not layer.sink_tokens:
         layer = replace(layer, own_angles=dice.chance(0.15))
+    if dice.chance(0.15):
+        layer = _with_key_indices(dice, layer)
     return Model(_stack(dice, layer, variant.dtype), variant.dtype, variant.page_size, cross)
 
 
@@ -152,6 +154,12 @@ def _with_scales_rope_and_bias(dice: Dice, layer: Layer, cross: bool) -> Layer:
     return replace(layer, qkv_bias=dice.chance(0.15))
 
 
+def _with_key_indices(dice: Dice, layer: Layer) -> Layer:
+    count = dice.choice([1, 5, dice.length(), 3 * dice.length()])
+    block = dice.choice([1, 16] if dice.few else [1, 1, 3, 4, 16, 64])
+    return replace(layer, key_indices=count, key_block=block, indices_by_head=dice.chance(0.5))
+
+
 def _rope(dice: Dice, head_dim: int) -> PositionalEmbeddingParams:
     dim = head_dim if dice.few else dice.choice([head_dim, head_dim, head_dim // 2, 8])
     half = dim // 2
@@ -179,6 +187,8 @@ def _rope(dice: Dice, head_dim: int) -> PositionalEmbeddingParams:
 def _stack(dice: Dice, layer: Layer, dtype: torch.dtype) -> tuple[Layer | None, ...]:
     """The layer alone, with a second one, or with one that reads its keys and values."""
     second = replace(layer, sinks=False, uses_spans=dice.chance(0.7))
+    if layer.key_indices and dice.chance(0.5):  # The two share a plan all the same.
+        second = replace(second, key_indices=layer.key_indices + 9, indices_by_head=not layer.indices_by_head)
     if not layer.mla and dice.chance(0.15):
         reader = replace(second, kv_source=0)
         return dice.choice([(layer, reader), (layer, second, reader), (layer, reader, second)])

@@ -31,6 +31,7 @@ class Inputs:
     sinks: Tensor | None = None
     relative_bias: Tensor | None = None
     cos_sin: Tensor | None = None
+    key_indices: Tensor | None = None
 
 
 class Expected(NamedTuple):
@@ -112,6 +113,8 @@ class ReferenceLayer:
                 bias=self._position_bias(inputs),
                 sinks=inputs.sinks,
                 spans=[(cached + start, cached + end) for start, end in row.spans if layer.uses_spans],
+                key_indices=None if inputs.key_indices is None else inputs.key_indices[own_queries],
+                key_block=layer.key_block,
             )
             outs.append(out.flatten(1))
             lses.append(lse)

@@ -56,6 +56,9 @@ class Layer:
         kv_source: Its `kv_source_layer`: the index of an earlier layer, whose cache has this one's shape and scales.
         own_angles: Whether `forward` is given random `rotary_cos_sin`, in place of the angles of `position`.
         uses_spans: The `use_bidirectional_spans` that it is given.
+        key_indices: How many random `key_indices` it is given for each query, or None.
+        key_block: The `key_block` that it is given with them.
+        indices_by_head: Whether each KV head has indices of its own.
     """
 
     heads: int = 4
@@ -81,6 +84,9 @@ class Layer:
     kv_source: int | None = None
     own_angles: bool = False
     uses_spans: bool = True
+    key_indices: int | None = None
+    key_block: int = 1
+    indices_by_head: bool = False
 
     @property
     def rotates(self) -> bool:

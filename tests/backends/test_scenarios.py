@@ -44,6 +44,7 @@ def refuses(backend, layer, scenario, device):
             or layer.batch_invariant
             or layer.v_head_dim
             or scenario.graph_tokens
+            or layer.key_indices
             or (layer.mla and (layer.mla.kv_lora_rank != 512 or layer.window or layer.mask == "custom"))
             or (position == "alibi" and (layer.soft_cap or two_sided))
         )
@@ -53,6 +54,7 @@ def refuses(backend, layer, scenario, device):
             or layer.cache_shape[1:] not in [(64, 64), (128, 128), (192, 128), (256, 256)]
             or layer.cache_dtype(scenario.dtype) == torch.int8
             or position in ("alibi", "relative")
+            or layer.key_indices
             or layer.mla  # Each scenario of MLA has the generation phase.
         )
     if backend == "VANILLA":

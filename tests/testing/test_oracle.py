@@ -49,12 +49,21 @@ def test_equals_torch_with_grouped_heads_and_a_bottom_right_mask(monkeypatch, lo
         ({"spans": [(5, 7), (8, 10)]}, "11111111.."),
         ({"spans": [(3, 10)], "window": 2}, "......1111"),
         ({"spans": [(3, 10)], "chunk": 3}, "......111."),
+        ({"key_indices": torch.tensor([[9, 2, -1, 7, 10, 2**30]])}, "..1....1.."),
+        ({"key_indices": torch.tensor([[[3, 0]]]), "key_block": 3, "causal": False}, "111......1"),
     ],
 )
 def test_what_position_7_sees(options, seen):
     q, k, v = torch.zeros(1, 1, 4), torch.zeros(10, 1, 4), torch.eye(10)[:, None]
     out, _ = reference_attention(q, k, v, positions=torch.tensor([7]), **options)
     assert "".join("1" if weight else "." for weight in out.flatten()) == seen
+
+
+def test_each_kv_head_counts_a_key_as_often_as_it_names_it():
+    q, k, v = torch.zeros(1, 4, 4), torch.zeros(3, 2, 4), torch.eye(3)[:, None].expand(3, 2, 3)
+    out, lse = reference_attention(q, k, v, key_indices=torch.tensor([[[0, 2, 0, 0], [1, -1, -1, 3]]]))
+    torch.testing.assert_close(out[0].float(), torch.tensor([[0.75, 0, 0.25]] * 2 + [[0, 1, 0]] * 2))
+    assert lse[0].tolist() == pytest.approx([math.log(4)] * 2 + [0] * 2)
 
 
 def test_the_cap_comes_before_the_bias_and_the_sink_joins_the_denominator():

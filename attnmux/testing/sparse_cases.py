@@ -1,0 +1,20 @@
+"""Scenarios in which a query reads only some of its keys."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from attnmux.testing.parts import decode, deepseek, fills, prefill
+from attnmux.testing.spec import Layer, Row, Scenario, Step
+
+
+def sparse_scenarios(full: bool) -> Iterator[Scenario]:
+    """Each has a prompt, a chunk and decode steps, of which the last run under a graph."""
+    long_row = 5000 if full else 300
+    mixed = Step((Row(0, 30), Row(1), Row(2)))
+    events = (prefill([70, 9]), *fills([long_row], first=2), mixed, decode(3), decode(2))
+    base = Scenario("", (), events, graph_batch=3, repeat=False)
+
+    by_key = Layer(key_indices=200)
+    by_page = Layer(key_indices=40, key_block=16, indices_by_head=True)
+    yield replace(base, name="key-indices", layers=(by_key, by_page, replace(by_page, key_indices=3)))
+    yield replace(base, name="key-indices-mla", layers=(replace(deepseek(16 if full else 2), key_indices=200),))
