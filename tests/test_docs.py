@@ -2,14 +2,15 @@
 
 import functools
 import re
+from importlib import import_module
 
 import pytest
 
-import attnmux
 from attnmux import limits
 from attnmux.backends import registry
 from tests import support_table
 from tests.pages import PAGES, ROOT, python_blocks
+from tests.test_public_api import MODULES
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -48,10 +49,10 @@ def test_the_support_table_is_current():
 
 
 def test_the_api_page_has_every_public_name():
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]*)`", prose(ROOT / "docs" / "api.md")))))
-    classes = attnmux.KVCacheManager, attnmux.AttentionMetadata, attnmux.DecodeGraphs, attnmux.StepGraphs
-    members = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
-    assert {*attnmux.__all__, *members} - words == set()
+    listed = re.findall(r"^::: (.+)\.(\w+)$", prose(ROOT / "docs" / "api.md"), re.MULTILINE)
+    on_the_page = [getattr(import_module(module), name) for module, name in listed]
+    for module in map(import_module, MODULES):
+        assert [name for name in module.__all__ if getattr(module, name) not in on_the_page] == []
 
 
 def test_the_stated_limits_are_the_real_ones():

@@ -44,6 +44,10 @@ class PositionEmbeddingType(StrEnum):
     alibi = "alibi"
     relative = "relative"
 
+    def is_rope(self) -> bool:
+        """Returns whether this is one of the rotary embeddings."""
+        return self not in ("learned_absolute", "alibi", "relative")
+
 
 class QuantAlgo(StrEnum):
     """The format of an 8-bit KV cache. FP8 is `torch.float8_e4m3fn`."""
@@ -98,11 +102,6 @@ class QuantConfig(Config):
         return self
 
 
-_TYPES_WITHOUT_ROPE = (
-    PositionEmbeddingType.learned_absolute,
-    PositionEmbeddingType.alibi,
-    PositionEmbeddingType.relative,
-)
 _IS_NEOX_BY_TYPE = {"rope_gpt_neox": True, "rope_gptj": False}
 _SCALING_BY_TYPE = {
     PositionEmbeddingType.yarn: RotaryScalingType.yarn,
@@ -146,7 +145,7 @@ class PositionalEmbeddingParams(Config):
 
     @model_validator(mode="after")
     def _rope_fits_the_type(self) -> Self:
-        if self.type in _TYPES_WITHOUT_ROPE:
+        if not self.type.is_rope():
             if self.rope is not None:
                 raise ValueError(f"type={self.type} takes no rope")
             return self

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from attnmux import InvalidInputError, MLAParams, PositionalEmbeddingParams, QuantConfig, RopeParams, RotaryScalingType
+from attnmux import (
+    InvalidInputError,
+    MLAParams,
+    PositionalEmbeddingParams,
+    PositionEmbeddingType,
+    QuantConfig,
+    RopeParams,
+    RotaryScalingType,
+)
 
 HUGE = 2**70
 MLA = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
@@ -28,6 +36,11 @@ def test_only_dynamic_scaling_and_longrope_follow_the_length(scale_type):
 def test_an_integer_that_would_overflow_is_refused(config_type, fields, name):
     with pytest.raises(InvalidInputError, match=f"{name}={HUGE}"):
         config_type(**fields | {name: HUGE})
+
+
+def test_which_position_embeddings_are_rotary():
+    rotary = {kind for kind in PositionEmbeddingType if kind.is_rope()}
+    assert rotary == {"rope_gpt_neox", "rope_gptj", "yarn", "long_rope", "mrope"}
 
 
 LONGROPE = {"scale_type": "longrope", "max_positions": 64, "original_max_positions": 16}
