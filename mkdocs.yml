@@ -9,7 +9,6 @@ exclude_docs: |
   hooks.py
   __pycache__/
 validation:
-  omitted_files: warn
   anchors: warn
   unrecognized_links: warn
 
