@@ -18,6 +18,7 @@ from attnmux.configs.layer import (
     QuantConfig,
 )
 from attnmux.configs.rope import RopeParams, RotaryScalingType
+from attnmux.configs.sparse import SparseParams
 from attnmux.errors import (
     AttnmuxError,
     BackendUnavailableError,
@@ -74,6 +75,7 @@ __all__ = [
     "QuantConfig",
     "RopeParams",
     "RotaryScalingType",
+    "SparseParams",
     "StarAttention",
     "StarAttentionMetadata",
     "StateSlots",

@@ -66,6 +66,12 @@ SECTIONS = {
         "Generation, CUDA graphs of any batch": GENERATION | GRAPH | {"any_batch": True},
         "Generation, `batch_invariant`": GENERATION | {"batch_invariant": True},
     },
+    "Sparse attention": {
+        "`key_indices`": {"key_block": 1},
+        "`key_indices` of whole pages, as in sparse decode": {"key_block": 16},
+        "`key_indices`, MLA generation": GENERATION | {"key_block": 1},
+        "Sparse prefill": {"masks_pages": True},
+    },
     "Ways to run": {
         "CUDA graphs": GRAPH,
         "CUDA graphs of any batch": GRAPH | {"any_batch": True},

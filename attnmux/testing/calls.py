@@ -32,6 +32,7 @@ def build_layers(factory: LayerFactory, index: int, layer: Layer) -> BackendLaye
         "sink_token_length": layer.sink_tokens,
         "attention_chunk_size": layer.chunk,
         "batch_invariant": layer.batch_invariant or None,
+        "sparse": layer.sparse,
         "kv_source_layer": layer.kv_source,
     }
     options = {name: value for name, value in options.items() if value is not None}

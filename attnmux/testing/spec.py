@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from attnmux.configs.layer import AttentionInputType, MLAParams, PositionalEmbeddingParams, QuantAlgo, QuantConfig
+from attnmux.configs.sparse import SparseParams
 
 Mask: TypeAlias = Literal["causal", "full", "custom"]
 Layout: TypeAlias = Literal["flat", "heads", "strided", "fused"]
@@ -59,6 +60,7 @@ class Layer:
         key_indices: How many random `key_indices` it is given for each query, or None.
         key_block: The `key_block` that it is given with them.
         indices_by_head: Whether each KV head has indices of its own.
+        sparse: Its `sparse`.
     """
 
     heads: int = 4
@@ -87,6 +89,7 @@ class Layer:
     key_indices: int | None = None
     key_block: int = 1
     indices_by_head: bool = False
+    sparse: SparseParams | None = None
 
     @property
     def rotates(self) -> bool:
