@@ -27,7 +27,9 @@ class FlashInferAttention(AttentionBackend):
     name = "FLASHINFER"
     log2_lse = True
     keeps_route = True
-    features = frozenset({"window", "custom mask", "soft cap", "ALiBi", "FP8 cache", "MLA", "CUDA graphs"})
+    features = frozenset(
+        {"window", "custom mask", "soft cap", "ALiBi", "FP8 cache", "MLA", "CUDA graphs", "key indices"}
+    )
 
     @classmethod
     def missing(cls) -> list[str]:
@@ -63,6 +65,8 @@ class FlashInferAttention(AttentionBackend):
             reasons.append("its ALiBi has no two-sided window")
         if params.star and params.window and params.mask != "custom":
             reasons.append("its windows end at the query, which Star's anchor and other ranks' keys don't")
+        if params.key_block and (params.latent != "generation" or params.key_block > 1):
+            reasons.append("it takes key_indices only in MLA's generation phase, with a key_block of 1")
         if params.latent == "generation":
             reasons += _mla_generation_limits(params)
         return reasons
@@ -88,8 +92,10 @@ class FlashInferAttention(AttentionBackend):
             device: The device of its tensors.
         """
         from attnmux.backends.flashinfer.kernels import PagedKernel, RaggedKernel
-        from attnmux.backends.flashinfer.mla import LatentKernel
+        from attnmux.backends.flashinfer.mla import IndexedLatentKernel, LatentKernel
 
+        if group.kernel == "mla" and params.key_block:
+            return IndexedLatentKernel(params, device)
         if group.kernel == "mla":
             return LatentKernel(params, device)
         if group.source == "pages":

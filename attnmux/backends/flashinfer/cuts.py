@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnmux.arrays import ceil_div, indptr
+from attnmux.arrays import Ints, ceil_div, indptr, ranges
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 
@@ -103,7 +103,25 @@ def cut_for_mla(group: Group, heads: int) -> list[Group]:
 
     pairs = group.segments.q_len * heads
     tile = 128 if pairs.min() > 64 else 64
-    launch_index = indptr(ceil_div(pairs, tile))[:-1] // (_MLA_TILES // 2)
+    return _limit_tiles(group, ceil_div(pairs, tile))
+
+
+def cut_for_indexed_mla(group: Group, heads: int) -> list[Group]:
+    """Does the same where each query has its own keys, and so becomes a segment."""
+    tiles_per_query = ceil_div(heads, 128)
+    most = _MLA_TILES // 2 // tiles_per_query
+    segments = group.segments
+    if segments.q_len.max() > most:
+        counts = ceil_div(segments.q_len, most)
+        segments = segments.take(np.arange(segments.size).repeat(counts))
+        first_query = ranges(0, counts) * most
+        segments = segments.queries(first_query, np.minimum(segments.q_len - first_query, most))
+    return _limit_tiles(group._replace(segments=segments), segments.q_len * tiles_per_query)
+
+
+def _limit_tiles(group: Group, tiles: Ints) -> list[Group]:
+    """Starts a new launch after every half of the MLA planner's room. `tiles` has each segment's."""
+    launch_index = indptr(tiles)[:-1] // (_MLA_TILES // 2)
     if launch_index[-1] == 0:
         return [group]
     return [group.take(launch_index == index) for index in np.unique(launch_index)]

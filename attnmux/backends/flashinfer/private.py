@@ -7,6 +7,7 @@ are called directly. `missing_names` checks the installed version, and the tests
 import inspect
 import logging
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +17,7 @@ from flashinfer.jit.attention.modules import (
     gen_batch_mla_module,
     gen_batch_prefill_module,
 )
-from flashinfer.jit.env import FLASHINFER_CSRC_DIR
+from flashinfer.jit.env import FLASHINFER_CSRC_DIR, FLASHINFER_INCLUDE_DIR
 from flashinfer.mla._batch_mla._backends._fa_common import get_batch_mla_module
 from flashinfer.prefill import get_batch_prefill_module
 from flashinfer.utils import MaskMode, PosEncodingMode, TensorLayout
@@ -113,12 +114,26 @@ class Logits(NamedTuple):
     scale: float
 
 
+class LatentLayout(NamedTuple):
+    """Where the MLA planner's int32 arrays begin in its schedule. Each has an entry for each work item."""
+
+    q_indptr: int  # its segment's first query
+    kv_indptr: int  # its segment's first page
+    kv_len: int  # its segment's keys
+    kv_start: int  # the piece of them that it takes
+    kv_end: int
+    num_items: int  # This is a single entry.
+
+
 def missing_names() -> list[str]:
     """Returns the parameters that FlashInfer has dropped, moved or added. The imports check the rest."""
     missing = [name for name in _FA2_OPTIONS if name not in _planner_parameters("fa2")]
     for kernel in _BINDINGS:
         required = set(_planner_parameters(kernel)) - set(_PLAN_DEFAULTS)
         missing += sorted(required ^ _PLAN_ARGUMENTS)
+
+    latent_fields = ["num_blks_y", "work_indptr_offset", *(f"{name}_offset" for name in LatentLayout._fields[:-1])]
+    missing += [f"MLAPlanInfo.{name}" for name in latent_fields if name not in _latent_plan_fields()]
 
     # Getting a module compiles it, so this looks at the functions that the getter defines.
     constants = inspect.unwrap(get_batch_prefill_module).__code__.co_consts
@@ -217,6 +232,22 @@ def run(
 def latent_module(kernel: str, params: PlanParams) -> CompiledModule:
     """Returns what the MLA wrapper calls. That wrapper reads page lists back, and checks each tile in Python."""
     return get_batch_mla_module(kernel, *_latent_arguments(params))
+
+
+def latent_layout(plan_info: Sequence[int]) -> LatentLayout:
+    """Reads what the MLA planner has returned."""
+    info = dict(zip(_latent_plan_fields(), plan_info, strict=True))
+    entry_bytes = torch.int32.itemsize
+    starts = [info[f"{name}_offset"] // entry_bytes for name in LatentLayout._fields[:-1]]
+    # The items are listed cluster after cluster, and the last of the clusters' bounds is their total.
+    return LatentLayout._make([*starts, info["work_indptr_offset"] // entry_bytes + info["num_blks_y"]])
+
+
+@cache
+def _latent_plan_fields() -> tuple[str, ...]:
+    source = (FLASHINFER_INCLUDE_DIR / "flashinfer" / "attention" / "scheduler.cuh").read_text()
+    (listed,) = re.findall(r"struct MLAPlanInfo \{.*?ToVector\(\) const \{\s*return \{(.*?)\};", source, re.DOTALL)
+    return tuple(re.findall(r"\w+", listed))
 
 
 def _latent_arguments(params: PlanParams) -> tuple[object, ...]:

@@ -35,6 +35,8 @@ def route_step(group: Group, step: Step, params: PlanParams) -> list[Group]:
 def route(group: Group, chooser: KernelChooser) -> list[Group]:
     """Returns the launches for a group, each with its kernel named."""
     params = chooser.params
+    if params.key_block:  # The kernel masks each query's keys itself.
+        return cuts.cut_for_indexed_mla(group._replace(kernel="mla"), params.num_heads)
     launches = []
     for aligned in cuts.align_masks(group, params):
         if params.latent == "generation":

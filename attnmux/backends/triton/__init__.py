@@ -34,6 +34,8 @@ class TritonAttention(AttentionBackend):
             "CUDA graphs",
             "graphs of any batch",
             "batch invariance",
+            "key indices",
+            "page mask",
         }
     )
 

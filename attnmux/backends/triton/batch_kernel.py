@@ -81,6 +81,8 @@ class TritonBatchKernel(BatchKernel):
         has_window = bool(params.window)
         limits_ahead = params.mask == "causal" or has_window
         kernels = KERNELS[: kernel_index(num_tokens * params.group_size) + 1]
+        if params.key_block:  # Each query has tiles of its own.
+            kernels = (KERNELS[kernel_index(params.group_size)],)
         launches: list[_FixedLaunch] = []
         for sink_queries in (False, True) if params.sink_tokens else (False,):
             for kernel in reversed(kernels):

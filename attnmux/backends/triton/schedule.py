@@ -82,7 +82,7 @@ def schedule_group(group: Group, tile_pairs: int, step: Step, params: PlanParams
         part_tokens = ranges(items.out_start[parts], q_len)
         items.out_start[parts] = indptr(q_len)[:-1]
         merges = _merges(part_tokens, np.bincount(part_tokens))
-    return Schedule(_NOTHING, merges, [cut_queries(table, tile_pairs, params.group_size)])
+    return Schedule(_NOTHING, merges, [cut_queries(table, tile_pairs, params)])
 
 
 def schedule_batch(launches: list[LaunchWork], num_tokens: int, step: Step, params: PlanParams) -> Schedule:
@@ -109,7 +109,7 @@ def schedule_batch(launches: list[LaunchWork], num_tokens: int, step: Step, para
         if start == end:
             item_lists.append(_NOTHING)
         else:
-            item_lists.append(cut_queries(WorkTable(joined.array[:, start:end]), launch.tile_pairs, params.group_size))
+            item_lists.append(cut_queries(WorkTable(joined.array[:, start:end]), launch.tile_pairs, params))
     return Schedule(queries, merges, item_lists)
 
 

@@ -7,9 +7,14 @@ import torch
 
 from attnmux.arrays import ceil_div, next_power_of_2
 from attnmux.backends.triton.tiles import TileShape, body_size
+from attnmux.backends.triton.work import Tiling
 from attnmux.kvcache.storage import token_stride
+from attnmux.limits import MAX_POSITION
 from attnmux.metadata.params import PlanParams
 
+PAGES_PER_ROUND = 1024  # of a page mask, which a program lists at once
+
+_VAST_BLOCK = 1024  # A block of more keys may be much longer than a row.
 _LOAD_BYTES = 16  # the most that a thread loads at once
 _LEAST_WIDTH = 16  # of a matrix product
 
@@ -54,6 +59,28 @@ class Rules(NamedTuple):
     lists_queries: bool  # whether `WorkItem.q_start` counts in the step's list of queries
     soft_cap: float  # or 0
     bias: str  # "alibi", "relative" or ""
+
+
+class Choice(NamedTuple):
+    """How sparse attention chooses keys: by blocks that `key_indices` lists, or by the pages that a mask sets."""
+
+    block: int  # the keys in a block, or in a page
+    is_vast: bool  # whether counting through the listed blocks' keys needs 64 bits
+    run_pairs: int  # the (query, head) pairs that share one choice
+    tiles_per_run: int
+
+
+def choice_of(params: PlanParams, tiling: Tiling, listed: int) -> Choice | None:
+    """Describes a layer's choice of keys, in which a list has up to so many blocks. It is None for dense attention."""
+    if not tiling.run_queries:
+        return None
+    block = params.key_block or params.page_size
+    return Choice(
+        block=block,
+        is_vast=block > _VAST_BLOCK or listed * block > MAX_POSITION,
+        run_pairs=tiling.run_queries * tiling.group_size,
+        tiles_per_run=tiling.count(tiling.run_queries),
+    )
 
 
 def head_layout(params: PlanParams, shape: TileShape) -> HeadLayout:

@@ -11,6 +11,7 @@ from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 
 Number = TypeVar("Number")
+Count = TypeVar("Count", int, Ints)
 
 _ANY_DISTANCE = MAX_POSITION - 1
 
@@ -30,14 +31,16 @@ class WorkItem(NamedTuple, Generic[Number]):
         tile: Which of their tiles of (query, head) pairs this is.
         is_part: 1 if its results have yet to be merged with others.
         out_start: The first query's result, among the parts or else among the tokens of `out`.
-        k_base: The first entry of its row's block table; or, without pages, its first key among the tokens of `k`.
-        k_start: The piece's first key, counted from there.
+        k_base: The first entry of its row's block table; or, without pages, where the row would begin in `k`.
+        k_start: The piece's first key, among those of the row.
         k_len: The piece's keys.
         offset: The position of the first query, less that of the first key.
         behind: How far before its own position a query sees.
         ahead: How far after it.
         mask_start: The entry of the first query and key in the joined custom masks.
         mask_width: The entries of the custom mask for each query.
+        piece: With `key_indices`, which piece of each query's list it takes. The keys are then not cut.
+        pieces: Of how many.
     """
 
     q_start: Number
@@ -53,6 +56,42 @@ class WorkItem(NamedTuple, Generic[Number]):
     ahead: Number
     mask_start: Number
     mask_width: Number
+    piece: Number
+    pieces: Number
+
+
+class Tiling(NamedTuple):
+    """How a segment's (query, head) pairs fall into tiles.
+
+    Attributes:
+        tile_pairs: The pairs in a tile.
+        group_size: The pairs of a query.
+        run_queries: In sparse attention, the queries of a run that shares one choice of keys, and otherwise 0. Each run
+            begins a tile.
+    """
+
+    tile_pairs: int
+    group_size: int
+    run_queries: int
+
+    def count(self, queries: Count) -> Count:
+        """Returns the tiles of a segment with so many queries, or of each of several."""
+        tiles: Count
+        if not self.run_queries:
+            tiles = ceil_div(queries * self.group_size, self.tile_pairs)
+            return tiles
+        tiles_per_run = ceil_div(self.run_queries * self.group_size, self.tile_pairs)
+        tiles = ceil_div(queries % self.run_queries * self.group_size, self.tile_pairs)
+        return tiles + queries // self.run_queries * tiles_per_run
+
+
+def queries_per_choice(params: PlanParams) -> int:
+    """Returns `Tiling.run_queries` for a layer."""
+    if params.key_block:
+        return 1
+    if params.masks_pages:
+        return params.tile_tokens
+    return 0
 
 
 class WorkTable:
@@ -83,16 +122,16 @@ def whole_segments(group: Group, step: Step, params: PlanParams) -> WorkTable:
     items = table.items
     items.q_start[:] = segments.q_start
     items.q_len[:] = segments.q_len
+    items.k_start[:] = segments.k_start
     items.k_len[:] = segments.k_len
     items.offset[:] = segments.offset
     if group.source == "pages":
         items.k_base[:] = step.page_table(params.layer_group or 0).starts[segments.row]
-        items.k_start[:] = segments.k_start
     else:
         starts = segments.input_starts(step.rows, first_row)
         if starts is None:
             raise AssertionError("a group whose keys are only in the cache must read the pages")
-        items.k_base[:] = starts
+        items.k_base[:] = starts - segments.k_start
 
     reach = group.window - 1 if group.window else _ANY_DISTANCE
     items.behind.fill(reach)
@@ -100,13 +139,16 @@ def whole_segments(group: Group, step: Step, params: PlanParams) -> WorkTable:
         items.ahead.fill(reach)
     if params.mask == "custom":
         items.mask_start[:], items.mask_width[:] = segments.mask_layout(step.rows, first_row)
+    if params.key_block:
+        items.pieces.fill(1)
     return table
 
 
 def cut_keys(table: WorkTable, split: int, params: PlanParams) -> WorkTable:
     """Cuts the items into pieces of `split` keys, and marks the pieces of those that have several as parts.
 
-    With `batch_invariant`, `split` is only the least size, and each item's own length decides.
+    With `batch_invariant`, `split` is only the least size, and each item's own length decides. With `key_indices` it
+    gives only the number of pieces, which divide the lists of indices among them.
     """
     k_len = table.items.k_len
     size: Ints | int = int(split)
@@ -116,10 +158,14 @@ def cut_keys(table: WorkTable, split: int, params: PlanParams) -> WorkTable:
     table.items.is_part[:] = counts > 1
 
     pieces = table.repeat(counts)
+    items = pieces.items
+    if params.key_block:
+        items.piece[:] = ranges(0, counts)
+        items.pieces[:] = counts.repeat(counts)
+        return pieces
     if not isinstance(size, int):
         size = size.repeat(counts)
     first_key = ranges(0, counts) * size
-    items = pieces.items
     items.k_start[:] += first_key
     items.offset[:] -= first_key
     if params.mask == "custom":
@@ -128,19 +174,20 @@ def cut_keys(table: WorkTable, split: int, params: PlanParams) -> WorkTable:
     return pieces
 
 
-def cut_queries(table: WorkTable, tile_pairs: int, group_size: int) -> Ints:
+def cut_queries(table: WorkTable, tile_pairs: int, params: PlanParams) -> Ints:
     """Cuts the items into tiles, and returns them as the device takes them.
 
     The longest come first, so that short ones fill the last wave.
     """
     keys = table.items.k_len
     q_len = table.items.q_len
-    if int(q_len[q_len.argmax()]) * group_size > tile_pairs:
-        counts = ceil_div(q_len * group_size, tile_pairs)
+    tiling = Tiling(tile_pairs, params.group_size, queries_per_choice(params))
+    if tiling.count(int(q_len[q_len.argmax()])) > 1:
+        counts = tiling.count(q_len)
         table = table.repeat(counts)
         items = table.items
         tile = ranges(0, counts)
         items.tile[:] = tile
-        queries_so_far = (tile + 1) * tile_pairs // group_size
+        queries_so_far = (tile + 1) * items.q_len // counts.repeat(counts)  # roughly
         keys = np.minimum(items.k_len, queries_so_far + items.offset + items.ahead)
     return table.array.T.take((-keys).argsort(kind="stable"), 0).ravel()

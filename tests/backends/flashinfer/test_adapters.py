@@ -12,6 +12,7 @@ import torch
 from attnmux import QuantConfig
 from attnmux.testing import Fill, Layer, Row, Scenario, Step, reference_attention, run_scenario
 from tests.backends.flashinfer.test_api import Module, OnCpu, bound, library  # noqa: F401
+from tests.backends.test_sparse_kernels import compare_indexed_mla
 
 
 class Computing(Module):
@@ -62,3 +63,42 @@ def test_the_kernels_are_asked_for_the_oracles_result(library, monkeypatch, name
     decode = Step((Row(0), Row(1)))  # in which row 1 gains a page, and with it a piece
     events = Fill(0, 700), Step((Row(1, 126, "context"), Row(0, 30, "query"))), *[decode] * 4
     run_scenario(OnCpu, Scenario(name, (LAYERS[name],), events, graph_batch=graph_batch, repeat=False), "cpu")
+
+
+class LatentModule(Module):
+    """Plans pieces of 64 keys into arrays of 64 entries, and runs whatever the schedule says by then."""
+
+    ARRAYS = ("q_indptr", "kv_indptr", "kv_len", "kv_start", "kv_end", "work_indptr")
+
+    def plan(self, workspace, schedule, staging, qo_indptr, kv_indptr, kv_len, *rest):
+        from attnmux.backends.flashinfer.private import _latent_plan_fields
+
+        items = [
+            (int(qo_indptr[row]), int(kv_indptr[row]), length, start, min(start + 64, length))
+            for row, length in enumerate(kv_len.tolist())
+            for start in range(0, max(length, 1), 64)
+        ]
+        arrays = schedule.view(torch.int32)[: 6 * 64].view(6, 64)
+        arrays[:5, : len(items)] = torch.tensor(items).T
+        arrays[5, :2] = torch.tensor([0, len(items)])
+        info = {f"{name}_offset": 4 * 64 * index for index, name in enumerate(self.ARRAYS)} | {"num_blks_y": 1}
+        return [info.get(name, 0) for name in _latent_plan_fields()]
+
+    def run(self, workspace, schedule, info, q, q_pe, latents, rotary, slots, out, lse, *rest):
+        arrays = schedule.view(torch.int32)[: 6 * 64].view(6, 64)
+        keys = [[] for _ in q]
+        for query, first, length, start, end in arrays[:5, : arrays[5, 1]].T.tolist():
+            assert start % 64 == 0 and (start < end <= length or start == end == 0)
+            keys[query] += slots[first + start : first + end].tolist()
+        entries = torch.cat([latents, rotary], 2)
+        for query, own in enumerate(keys):
+            whole = torch.cat([q, q_pe], 2)[query, None]
+            result = reference_attention(whole, entries[own], latents[own], scale=rest[3], causal=False)
+            out[query], lse[query] = result[0].view_as(out[query]), result[1][0] / math.log(2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
+@pytest.mark.parametrize("count", [10, 700])
+def test_the_mla_schedule_is_fitted_to_the_visible_indices(library, monkeypatch, count):  # noqa: F811
+    monkeypatch.setattr(library.private, "latent_module", lambda name, params: LatentModule(None, []))
+    compare_indexed_mla(OnCpu, 2, count, [300, 0, 90], [1, 3, 2])

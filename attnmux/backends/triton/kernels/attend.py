@@ -2,7 +2,7 @@
 
 A task is one work item for one KV head, and for very large heads one slice of the values. Its tile holds (query, head)
 pairs: all the query heads of that KV head, for consecutive queries. So keys are read once for all the heads that share
-them, however many those are. A program runs one task, or under a graph as many as the step has for it.
+them, however many those are. A program runs one task, unless a graph or a page mask limits the programs.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from attnmux.backends.triton.kernels.scan import (
     load_columns,
     scan,
 )
+from attnmux.backends.triton.kernels.sparse import KeyRange, scan_blocks, scan_masked_pages
 from attnmux.backends.triton.work import WorkItem
 from attnmux.ops.kernels.launch import wait_for_inputs
 
@@ -35,6 +36,15 @@ class Heads(NamedTuple):
     base: tl.tensor
     token_stride: tl.tensor
     head_stride: tl.tensor
+
+
+class Choices(NamedTuple):
+    """The keys that sparse attention reads: `key_indices`, or the words of a page mask."""
+
+    lists: Heads  # for each token or each tile of the page mask, and each KV head
+    length: tl.tensor
+    token_tiles: tl.tensor
+    scratch: tl.tensor  # for each program, room to list `PAGES_PER_ROUND` pages
 
 
 class Layer(NamedTuple):
@@ -50,22 +60,23 @@ class Layer(NamedTuple):
     bias: tl.tensor
     bias_reach: tl.tensor
     sinks: tl.tensor
+    choices: Choices
     scale: tl.tensor
     v_scale: tl.tensor
 
 
 class Pairs(NamedTuple):
-    """The (query, head) pairs of a tile. One past the item's end repeats the last query, and is not stored."""
+    """The (query, head) pairs of a tile. One past its end repeats the last query, and is not stored."""
 
     query: tl.tensor  # counted from the item's first
     head: tl.tensor
     is_real: tl.tensor
 
 
-@triton.jit(do_not_specialize=["item_list", "bias_reach"])
+@triton.jit(do_not_specialize=["choice_stride", "choice_head_stride", "choice_length", "item_list", "bias_reach"])
 def attend(
     q: tl.tensor,
-    q_pe: tl.tensor,  # or None, like `lse`, `mask`, `bias`, `sinks` and `addresses`
+    q_pe: tl.tensor,  # or None, like `addresses` and the seven from `lse` on
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
@@ -73,6 +84,9 @@ def attend(
     mask: tl.tensor,
     bias: tl.tensor,
     sinks: tl.tensor,
+    choices: tl.tensor,  # see `Choices` for these three
+    token_tiles: tl.tensor,
+    scratch: tl.tensor,
     lists: tl.tensor,  # see `Buffers` for these four
     pages: tl.tensor,
     parts: tl.tensor,
@@ -86,6 +100,9 @@ def attend(
     k_head_stride: tl.tensor,
     v_token_stride: tl.tensor,
     v_head_stride: tl.tensor,
+    choice_stride: tl.tensor,
+    choice_head_stride: tl.tensor,
+    choice_length: tl.tensor,
     item_list: tl.tensor,  # which of the lists holds this launch's items
     bias_reach: tl.tensor,  # the greatest distance that a relative bias has an entry for
     scale: tl.tensor,
@@ -96,6 +113,7 @@ def attend(
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
     RULES: tl.constexpr,  # the `Rules`
+    CHOICE: tl.constexpr,  # a `Choice`, or None for dense attention
     OVERLAP: tl.constexpr,
 ) -> None:
     """Runs the tasks of one list of work items."""
@@ -114,17 +132,18 @@ def attend(
         bias=bias,
         bias_reach=bias_reach,
         sinks=sinks,
+        choices=Choices(Heads(choices, choice_stride, choice_head_stride), choice_length, token_tiles, scratch),
         scale=scale,
         v_scale=v_scale,
     )
     buffers = current_buffers(Buffers(lists, pages, parts, part_lse), addresses)
     items = find_list(buffers.lists, item_list)
-    if addresses is None:
-        _run_task(layer, buffers, items, tl.program_id(0), HEAD, K_POOL, V_POOL, PAIRS, KEYS, RULES, OVERLAP)
+    if addresses is None and scratch is None:
+        _run_task(layer, buffers, items, tl.program_id(0), HEAD, K_POOL, V_POOL, PAIRS, KEYS, RULES, CHOICE, OVERLAP)
     else:
         num_tasks = list_length(buffers.lists, item_list) // ITEM_SIZE * (HEAD.kv_heads * HEAD.value_slices)
         for task in tl.range(tl.program_id(0), num_tasks, tl.num_programs(0), disable_licm=True):
-            _run_task(layer, buffers, items, task, HEAD, K_POOL, V_POOL, PAIRS, KEYS, RULES, OVERLAP)
+            _run_task(layer, buffers, items, task, HEAD, K_POOL, V_POOL, PAIRS, KEYS, RULES, CHOICE, OVERLAP)
         # The next kernel waits only for this one, so even a launch without tasks must outlast the one before it.
         wait_for_inputs(OVERLAP)
 
@@ -141,6 +160,7 @@ def _run_task(
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
     RULES: tl.constexpr,
+    CHOICE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Attends one work item's tile to its keys, for one KV head and one slice of the values."""
@@ -152,11 +172,18 @@ def _run_task(
     item = load_item(items, task // HEAD.kv_heads)
 
     first_pair = item.tile.to(tl.int64) * PAIRS
+    end_pair = item.q_len.to(tl.int64) * HEAD.group
+    if CHOICE is not None:  # A tile stays within the run of queries that share a choice.
+        run = item.tile // CHOICE.tiles_per_run
+        run_start = run.to(tl.int64) * CHOICE.run_pairs
+        first_pair = run_start + item.tile % CHOICE.tiles_per_run * PAIRS
+        end_pair = tl.minimum(end_pair, run_start + CHOICE.run_pairs)
     pair = first_pair + tl.arange(0, PAIRS)
+    last_query = ((tl.minimum(first_pair + PAIRS, end_pair) - 1) // HEAD.group).to(tl.int32)
     pairs = Pairs(
-        query=tl.minimum(pair // HEAD.group, item.q_len - 1).to(tl.int32),
+        query=tl.minimum(pair // HEAD.group, last_query).to(tl.int32),
         head=kv_head * HEAD.group + pair % HEAD.group,
-        is_real=pair // HEAD.group < item.q_len,
+        is_real=pair < end_pair,
     )
     token = item.q_start + pairs.query
     if RULES.lists_queries:
@@ -164,7 +191,7 @@ def _run_task(
 
     # Some query of the tile sees each of the keys from `low` up to `high`.
     first_position = (first_pair // HEAD.group).to(tl.int32) + item.offset
-    last_position = tl.minimum((first_pair + PAIRS - 1) // HEAD.group, item.q_len - 1).to(tl.int32) + item.offset
+    last_position = last_query + item.offset
     low = 0
     high = item.k_len
     if RULES.limits_behind:
@@ -200,18 +227,58 @@ def _run_task(
         peak=tl.full([PAIRS], -float("inf"), tl.float32),
         total=tl.zeros([PAIRS], tl.float32),
     )
-    if PAIRS > 16 and not RULES.limits_behind and layer.mask is None:
-        # Most of a prefill's keys are seen by the whole tile, and need no masking.
-        seen_by_all = high
-        if RULES.limits_ahead:
-            seen_by_all = tl.minimum(high, first_position + item.ahead + 1)
-        low = tl.maximum(seen_by_all, 0) // KEYS * KEYS
-        state = scan(state, source, tile, 0, low, HEAD, K_POOL, V_POOL, KEYS, RULES, MASKED=False)
-    state = scan(state, source, tile, low, high, HEAD, K_POOL, V_POOL, KEYS, RULES, MASKED=True)
+    if CHOICE is None:
+        if PAIRS > 16 and not RULES.limits_behind and layer.mask is None:
+            # Most of a prefill's keys are seen by the whole tile, and need no masking.
+            seen_by_all = high
+            if RULES.limits_ahead:
+                seen_by_all = tl.minimum(high, first_position + item.ahead + 1)
+            low = tl.maximum(seen_by_all, 0) // KEYS * KEYS
+            state = scan(state, source, tile, 0, low, HEAD, K_POOL, V_POOL, KEYS, RULES, MASKED=False)
+        state = scan(state, source, tile, low, high, HEAD, K_POOL, V_POOL, KEYS, RULES, MASKED=True)
+    else:
+        seen = KeyRange(tl.cast(low, tl.int32), high)
+        state = _scan_chosen(
+            state, source, tile, seen, layer.choices, item, run, kv_head, HEAD, K_POOL, V_POOL, KEYS, RULES, CHOICE
+        )
 
     if layer.sinks is not None:
         state = _add_sink(state, tl.load(layer.sinks + pairs.head).to(tl.float32) * LOG2_E)
     _store_results(state, layer, buffers, item, pairs, first_value, HEAD)
+
+
+@triton.jit
+def _scan_chosen(
+    state: Softmax,
+    source: KeySource,
+    tile: QueryTile,
+    seen: KeyRange,
+    choices: Choices,
+    item: WorkItem[tl.tensor],
+    run: tl.tensor,
+    kv_head: tl.tensor,
+    HEAD: tl.constexpr,
+    K_POOL: tl.constexpr,
+    V_POOL: tl.constexpr,
+    KEYS: tl.constexpr,
+    RULES: tl.constexpr,
+    CHOICE: tl.constexpr,
+) -> Softmax:
+    """Finds the choice of one of the item's runs of queries, and reads those keys."""
+    lists = choices.lists
+    of_head = lists.base + kv_head * lists.head_stride
+    if choices.token_tiles is None:
+        blocks = of_head + (item.q_start + run).to(tl.int64) * lists.token_stride
+        count = choices.length
+        state = scan_blocks(
+            state, source, tile, seen, blocks, count, item.piece, item.pieces, HEAD, K_POOL, V_POOL, KEYS, RULES, CHOICE
+        )
+    else:
+        words = of_head + (tl.load(choices.token_tiles + item.q_start) + run).to(tl.int64) * lists.token_stride
+        state = scan_masked_pages(
+            state, source, tile, seen, words, choices.scratch, HEAD, K_POOL, V_POOL, KEYS, RULES, CHOICE
+        )
+    return state
 
 
 @triton.jit

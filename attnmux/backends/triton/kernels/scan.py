@@ -76,34 +76,47 @@ def scan(
     MASKED: tl.constexpr,
 ) -> Softmax:
     """Takes the keys from `low` up to `high` into the softmax. Unless `MASKED`, they are a multiple of `KEYS`."""
-    weighted = state.weighted
-    peak = state.peak
-    total = state.total
-    dtype = tile.queries.body.held.dtype
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
         present = key < high if MASKED else tl.full([KEYS], True, tl.int1)
-        k_offsets, v_offsets = _key_offsets(source, key, present, HEAD.align, K_POOL, V_POOL)
-        k = source.k + k_offsets
-        bodies = load_columns(k, present, 0, HEAD.body_size, HEAD.body_width).to(dtype)
-        if HEAD.values_are_bodies:
-            values = bodies
-        else:
-            v = source.v + v_offsets
-            values = load_columns(v, present, source.first_value, HEAD.value_size, HEAD.value_width).to(dtype)
-        products = _products(tile.queries, bodies, k, present, HEAD)
-        logits = _logits(tile, products, key, present, RULES, MASKED)
+        state = take_keys(state, source, tile, key, present, HEAD, K_POOL, V_POOL, RULES, MASKED)
+    return state
 
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        base = new_peak
-        if MASKED or RULES.bias == "relative":  # All of a pair's logits may be -inf, and subtracting that gives NaN.
-            base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        weights = tl.exp2(logits - base[:, None])
-        fade = tl.exp2(peak - base)
-        weighted = tl.dot(weights.to(dtype), values, weighted * fade[:, None], input_precision="ieee")
-        total = total * fade + tl.sum(weights, 1)
-        peak = new_peak
-    return Softmax(weighted=weighted, peak=peak, total=total)
+
+@triton.jit
+def take_keys(
+    state: Softmax,
+    source: KeySource,
+    tile: QueryTile,
+    key: tl.tensor,
+    present: tl.tensor,
+    HEAD: tl.constexpr,
+    K_POOL: tl.constexpr,
+    V_POOL: tl.constexpr,
+    RULES: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> Softmax:
+    """Takes these of the item's keys into the softmax. Those that are not `present` are never read."""
+    dtype = tile.queries.body.held.dtype
+    k_offsets, v_offsets = _key_offsets(source, key, present, HEAD.align, K_POOL, V_POOL)
+    k = source.k + k_offsets
+    bodies = load_columns(k, present, 0, HEAD.body_size, HEAD.body_width).to(dtype)
+    if HEAD.values_are_bodies:
+        values = bodies
+    else:
+        v = source.v + v_offsets
+        values = load_columns(v, present, source.first_value, HEAD.value_size, HEAD.value_width).to(dtype)
+    products = _products(tile.queries, bodies, k, present, HEAD)
+    logits = _logits(tile, products, key, present, RULES, MASKED)
+
+    peak = tl.maximum(state.peak, tl.max(logits, 1))
+    base = peak
+    if MASKED or RULES.bias == "relative":  # All of a pair's logits may be -inf, and subtracting that gives NaN.
+        base = tl.where(peak == -float("inf"), 0.0, peak)
+    weights = tl.exp2(logits - base[:, None])
+    fade = tl.exp2(state.peak - base)
+    weighted = tl.dot(weights.to(dtype), values, state.weighted * fade[:, None], input_precision="ieee")
+    return Softmax(weighted=weighted, peak=peak, total=state.total * fade + tl.sum(weights, 1))
 
 
 @triton.jit
