@@ -4,8 +4,10 @@ Real layers run on CPU tensors, and each launch compiles its variant and stops t
 """
 
 import json
+import os
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -54,6 +56,18 @@ def run_mla(heads, latent, kv_dtype=torch.bfloat16, **layer):
         generation(q, None, None, metadata, latent_cache=entry)
 
 
+def launch_for_flashinfers_indices():
+    if find_spec("flashinfer") is None:
+        return
+    os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")
+    from attnmux.backends.flashinfer import indices, private
+
+    params = Anywhere(0, HEADS, 64)._forward_path.static_params
+    array = torch.zeros(4, dtype=torch.int32)
+    _, counts = indices.list_slots(array.expand(4, 1, 4), indices.Queries(*[array] * 4), array, params)
+    indices.fit_schedule(*[array.view(torch.uint8)] * 2, private.LatentLayout(*range(6)), counts, 4)
+
+
 def launch_every_branch():
     neox = PositionalEmbeddingParams("rope_gpt_neox", RopeParams(dim=64))
     fp8 = {"quant_config": QuantConfig("FP8", [0.5, 0.3], [0.25, 0.1]), "pos_embd_params": neox}
@@ -76,6 +90,9 @@ def launch_every_branch():
     run_mla(16, 512, torch.float8_e4m3fn, quant_config=QuantConfig("FP8", 0.5))
     run_mla(128, 512)
     run_mla(16, 1024)
+    for block in (16, 4096):
+        run_layer(2, 4000, key_indices=torch.zeros(2, 64, dtype=torch.int32), key_block=block)
+    launch_for_flashinfers_indices()
 
     keys = torch.zeros(16, KV_HEADS, 64).to(torch.float8_e4m3fn)
     index = torch.zeros(4, dtype=torch.int32)
@@ -88,7 +105,8 @@ def main():
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
-        report.append({"name": compiled.name, "shared": compiled.metadata.shared})
+        fused = options.get("enable_fp_fusion", False)
+        report.append({"name": compiled.name, "shared": compiled.metadata.shared, "fused": fused})
 
     triton.runtime.driver.set_active(H100)
     patch.object(triton.JITFunction, "run", compile_only).start()

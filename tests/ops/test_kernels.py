@@ -24,7 +24,9 @@ def test_every_kernel_compiles_for_an_h100():
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
     names = {"attend", "merge_parts", "_write", "_merge", "_list_pages", "_gather_keys", "_pack"}
-    assert {each["name"] for each in kernels} == names
+    assert {each["name"] for each in kernels} >= names
+    # Not every version of Triton fuses multiplications with additions by default. `_pack` has no floats.
+    assert {each["name"] for each in kernels if not each["fused"]} == {"_pack"}
     assert max(each["shared"] for each in kernels) <= H100_SHARED_BYTES
 
 
