@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from attnmux.backends.hopper.variant import HEAD_SIZES
+from attnmux.backends.hopper.variant import HEAD_SIZES, TILE_PAIRS
 from attnmux.errors import BackendUnavailableError
 from attnmux.forward.backend import AttentionBackend
 from attnmux.forward.kernel import BatchKernel
@@ -36,6 +36,7 @@ class HopperAttention(AttentionBackend):
             "CUDA graphs",
             "graphs of any batch",
             "batch invariance",
+            "page mask",
         ]
     )
 
@@ -65,6 +66,8 @@ class HopperAttention(AttentionBackend):
             reasons.append(f"it takes heads of 64, 128 or 256, or keys of 192 with values of 128; got {sizes}")
         elif params.quantized and params.head_dim != params.v_head_dim and not params.latent:
             reasons.append("it has no kernel for an 8-bit cache whose values are narrower than its keys")
+        if params.masks_pages and params.group_size > TILE_PAIRS:
+            reasons.append(f"its sparse prefill takes up to {TILE_PAIRS} query heads for each KV head")
         return reasons
 
     @classmethod

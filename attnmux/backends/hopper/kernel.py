@@ -70,6 +70,10 @@ class HopperKernel(BatchKernel):
         if self.params.sink_tokens:
             _set_queries(arguments.queries[1], operands.sink_q)
         arguments.mask = _address(inputs.mask)
+        if inputs.page_mask is not None:
+            arguments.page_mask = inputs.page_mask.data_ptr()
+            arguments.page_mask_words = inputs.page_mask.shape[2]
+            arguments.token_tiles = _address(inputs.token_tiles)
         arguments.out = operands.out.data_ptr()
         arguments.lse = _address(operands.lse)
         parts = self._work_list.borrow_parts()

@@ -142,6 +142,9 @@ class Arguments(Structure):
         ("out_scale_tensor", c_void_p),
         ("borrowed_parts", c_void_p),
         ("slots", c_void_p),
+        ("page_mask", c_void_p),
+        ("token_tiles", c_void_p),
+        ("page_mask_words", c_int32),
         ("num_keys_to_store", c_int32),
         ("reads_inputs", c_int32),
         ("pool_has_map", c_int32),
@@ -160,5 +163,5 @@ class Arguments(Structure):
         ("value_scale", c_float),
         ("soft_cap", c_float),
         ("out_scale", c_float),
-        ("unused", c_int32 * 6),
+        ("unused", c_int32),
     )

@@ -54,6 +54,7 @@ class Variant:
     fp8_cache: bool = False
     custom_mask: bool = False
     soft_cap: bool = False
+    page_mask: bool = False
 
     @classmethod
     def of(cls, params: PlanParams) -> "Variant":
@@ -64,6 +65,7 @@ class Variant:
             fp8_cache=params.quantized,
             custom_mask=params.mask == "custom",
             soft_cap=bool(params.soft_cap),
+            page_mask=params.masks_pages,
         )
 
     @property
@@ -80,7 +82,7 @@ class Variant:
     @property
     def stores_keys(self) -> bool:
         """Whether the kernel can write the cache itself. That takes shared memory, which large heads use up."""
-        return not self.fp8_cache and self.key_size <= 128
+        return not self.fp8_cache and self.key_size <= 128 and not self.page_mask
 
     def macros(self) -> dict[str, int]:
         """The definitions that the CUDA source expects. The stages are as many buffers as fit and pay."""
@@ -89,7 +91,7 @@ class Variant:
         fp8_stages = 2
         if self.key_size == 64:
             block_stages = 4
-            fp8_stages = 4
+            fp8_stages = 2 if self.page_mask else 4
         elif self.key_size > 128 or self.fp8_cache:
             query_stages = 1
         if self.key_size == 256 and self.fp8_cache:
@@ -101,6 +103,7 @@ class Variant:
             "FP8_CACHE": self.fp8_cache,
             "CUSTOM_MASK": self.custom_mask,
             "SOFT_CAP": self.soft_cap,
+            "PAGE_MASK": self.page_mask,
             "STORES_KEYS": self.stores_keys,
             "BLOCK_KEYS": self.block_keys,
             "QUERY_STAGES": query_stages,

@@ -18,10 +18,11 @@ from attnmux.backends.hopper.variant import HEAD_SIZES, Scheduler, Variant
 
 PLAIN = Variant(torch.bfloat16, 64, 64)
 VARIANTS = [
-    Variant(dtype, *sizes, fp8_cache, custom_mask, soft_cap)
+    Variant(dtype, *sizes, fp8_cache, custom_mask, soft_cap, page_mask)
     for dtype, sizes in itertools.product((torch.bfloat16, torch.float16), HEAD_SIZES)
-    for fp8_cache, custom_mask, soft_cap in itertools.product((False, True), repeat=3)
-    if not (fp8_cache and sizes == (192, 128))  # MLA's context layer reads no cache.
+    for fp8_cache, custom_mask, soft_cap, page_mask in itertools.product((False, True), repeat=4)
+    if not (fp8_cache and sizes == (192, 128))  # HOPPER refuses that,
+    if not (custom_mask and page_mask)  # and a call with a custom mask is dense.
 ]
 
 

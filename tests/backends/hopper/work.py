@@ -182,6 +182,10 @@ class WorkListInTorch(BatchKernel):
             mask_rows = int(item["mask_start"]) + torch.arange(len(sees))[:, None] * int(item["mask_width"])
             sees &= inputs.mask[mask_rows + keys]
         kv_head = heads.start // params.group_size
+        if params.masks_pages and len(keys):
+            tile = inputs.token_tiles[self.schedule.queries_of(item)["token"][0]]
+            pages = keys // params.page_size
+            sees &= (inputs.page_mask[tile, kv_head, pages // 32] >> pages % 32 & 1).bool()
         k = self.read(item, keys, inputs.k, inputs.k_pool, inputs.k_scale, kv_head, operands)
         v = self.read(item, keys, inputs.v, inputs.v_pool, inputs.v_scale, kv_head, operands)
         q = operands.sink_q if item["uses_sink_queries"] else operands.q

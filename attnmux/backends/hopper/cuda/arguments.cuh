@@ -36,6 +36,9 @@ struct Arguments {
   const float *out_scale_tensor;  // or null, for out_scale
   char *borrowed_parts;           // or null, for the work list's own
   const i64 *slots;
+  const u32 *page_mask;           // [tiles, KV heads, page_mask_words]
+  const int *token_tiles;
+  int page_mask_words;
   int num_keys_to_store;
   int reads_inputs;  // whether new keys come from the inputs, since the pool does not have them yet
   int pool_has_map;
@@ -54,7 +57,7 @@ struct Arguments {
   float value_scale;
   float soft_cap;
   float out_scale;
-  int unused[6];
+  int unused;
 };
 
 struct Place {
@@ -93,6 +96,14 @@ DEVICE Query query_of_item(const WorkList &work, const Item &item, int index) {
   }
   const int first_part = item.first_part + index * item.num_parts;
   return {item.first_query + index, first_part + item.part, first_part, item.num_parts};
+}
+
+// A head's learned sink, in base 2. Minus infinity is the same as none.
+DEVICE float sink_of_head(const Arguments &args, int head) {
+  if (args.sink_logits == nullptr) return MINUS_INFINITY;
+  if (args.sink_type == SINKS_FLOAT32) return static_cast<const float *>(args.sink_logits)[head] * LOG2_E;
+  const u32 bits = static_cast<const u16 *>(args.sink_logits)[head];
+  return (args.sink_type == SINKS_BFLOAT16 ? unpack<true>(bits).x : unpack<false>(bits).x) * LOG2_E;
 }
 
 // A tile's pairs are ordered by query, then by head.

@@ -4,27 +4,6 @@
 
 constexpr int OUTPUT_CHUNKS = VALUE_SIZE / 8;
 
-// A head's learned sink. Loading and using it are separate steps, so that the load's latency can be hidden.
-struct Sink {
-  u32 bits;
-
-  DEVICE void load(const Arguments &args, int head) {
-    bits = 0xff800000;  // Minus infinity in float32 is the same as no sink.
-    if (args.sink_logits == nullptr) return;
-    if (args.sink_type == SINKS_FLOAT32) {
-      bits = static_cast<const u32 *>(args.sink_logits)[head];
-    } else {
-      bits = static_cast<const u16 *>(args.sink_logits)[head];
-    }
-  }
-
-  // In base 2.
-  DEVICE float logit(const Arguments &args) const {
-    if (args.sink_type == SINKS_FLOAT32) return __uint_as_float(bits) * LOG2_E;
-    return (args.sink_type == SINKS_BFLOAT16 ? unpack<true>(bits).x : unpack<false>(bits).x) * LOG2_E;
-  }
-};
-
 // What normalises a row whose weights, relative to `base`, add up to `total`. A row without keys gets zeros.
 DEVICE float normaliser(float base, float total, float sink) {
   return total == 0 ? 0 : __fdividef(1, total + exp2_fast(sink - base));
@@ -93,15 +72,13 @@ DEVICE void transpose_in_quad(Chunk &chunk) {
 struct MyRows {
   Query query[2];
   int head[2];
-  Sink sink[2];
 
-  DEVICE MyRows(const Arguments &args, const WorkList &work, const Item &item, int my_pair) {
+  DEVICE void find(const Arguments &args, const WorkList &work, const Item &item, int my_pair) {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       const int index = query_of_pair(args, my_pair + 8 * row);
       query[row] = index < item.num_queries ? query_of_item(work, item, index) : Query{};
       head[row] = head_of_pair(args, item, my_pair + 8 * row);
-      sink[row].load(args, head[row]);
     }
   }
 };
@@ -119,7 +96,7 @@ DEVICE void write_results(const Arguments &args, const WorkList &work, const MyR
     const i64 index = first_head + rows.head[row];
     const float total = quad_sum(softmax.total[row]);
     const float base = softmax.base[row];
-    const float sink = whole ? rows.sink[row].logit(args) : MINUS_INFINITY;  // The merge adds that of a split row.
+    const float sink = whole ? softmax.sink[row] : MINUS_INFINITY;  // The merge adds that of a split row.
     const float factor = args.value_scale * normaliser(base, total, sink);
 
     Chunk chunks[OUTPUT_CHUNKS / 4];

@@ -19,6 +19,10 @@ DEVICE void load_queries(const Arguments &args, Shared &shared) {
     if (n == 0) wait_for_previous_kernel();
     // Rows past these keep what they held. That is harmless, since no row of a product affects another.
     rows.copy<KEY_SIZE * 2, true>(shared.queries[n % QUERY_STAGES], source.base, sizeof(Chunk), num_pairs);
+#pragma unroll 1
+    for (int head = lane_index(); head < args.slice_heads; head += 32) {
+      shared.sinks[n % QUERY_STAGES][head] = sink_of_head(args, item.head_slice * args.slice_heads + head);
+    }
     shared.query_pipe.filling(n).hold_open_for_my_copies();
     shared.query_pipe.finish_writing(n);
   });
@@ -38,11 +42,17 @@ struct BlockLoader {
     const int kv_head = u32(item.head_slice) / args.slices_per_kv_head;
     const int pool_end = end_of_pool_keys(args, item);
     int start = first_block_start(item);
+#if PAGE_MASK
+    start_choosing(args, item, shared.chosen_pages[OPERAND]);
+#endif
 #pragma unroll 1
     do {
+#if PAGE_MASK
+      choose_pages(args, item, min(start + BLOCK_KEYS, item.key_end), shared.chosen_pages[OPERAND]);
+#endif
       if (STORES_KEYS && start >= max(item.key_begin, pool_end) && start + BLOCK_KEYS <= item.key_end) {
         load_from_inputs(item, kv_head, start);
-      } else if (!args.pool_has_map && start >= item.key_begin && start + BLOCK_KEYS <= pool_end) {
+      } else if (!PAGE_MASK && !args.pool_has_map && start >= item.key_begin && start + BLOCK_KEYS <= pool_end) {
         load_by_rows(item, kv_head, start);
       } else {
         load_by_boxes(item, kv_head, start, pool_end);
@@ -54,7 +64,10 @@ struct BlockLoader {
 
   // A key's page in the pool, and its place there.
   DEVICE Place look_up(const Item &item, int key) {
-    const Place in_list = divide_into_pages(args, key);
+    Place in_list = divide_into_pages(args, key);
+#if PAGE_MASK
+    in_list.page = shared.chosen_pages[OPERAND][in_list.page];
+#endif
     return {__ldg(shared.work.pages + item.first_page + in_list.page), in_list.token};
   }
 
@@ -87,7 +100,8 @@ struct BlockLoader {
     }
   }
 
-  // A whole block of pages that TMA cannot read, because they are no multiple of a box.
+  // A whole block of pages that TMA cannot read, because they are no multiple of a box. Under a page mask the loader
+  // has no registers for this, and takes such pages by boxes.
   DEVICE void load_by_rows(const Item &item, int kv_head, int start) {
     const Source &pool = args.pool[OPERAND];
     const ScatteredRows rows([&](int row) {

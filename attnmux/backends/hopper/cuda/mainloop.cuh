@@ -72,6 +72,11 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   char *tile = shared.queries[n % QUERY_STAGES];
   const char *queries = tile + first_pair * KEY_SIZE * 2;
   shared.query_pipe.wait_to_read(n);
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    const int pair = my_pair + 8 * row;
+    softmax.sink[row] = shared.sinks[n % QUERY_STAGES][pair - query_of_pair(args, pair) * args.slice_heads];
+  }
   if constexpr (FP8_CACHE && BFLOAT16) {
     softmax.scale[0] *= convert_query_row(tile, my_pair);
     softmax.scale[1] *= convert_query_row(tile, my_pair + 8);
@@ -107,6 +112,8 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   bool has_values = false;
   bool is_plain = false;
   bool has_next_keys = false;
+  MyRows rows;
+  if constexpr (HAS_SPARE_REGISTERS) rows.find(args, shared.work, item, my_pair);
   wait_for_products<0>();
   pin(scores);
   key_pipe.finish_reading(first_block, readers);
@@ -152,7 +159,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   start_weighted_sum(output, weights, values);
   pass_turn(warpgroup, wide);
   if (!wide) arrive_at(HANDOVER_BARRIER + warpgroup, 256);
-  const MyRows rows(args, shared.work, item, my_pair);
+  if constexpr (!HAS_SPARE_REGISTERS) rows.find(args, shared.work, item, my_pair);
   wait_for_products<0>();
   pin(output);
   value_pipe.finish_reading(last_block, readers);

@@ -70,14 +70,13 @@ struct MergedParts {
 
 // The order is always that of the parts, whichever warp merges.
 DEVICE void merge_parts(const Arguments &args, const WorkList &work, const Query &query, int head) {
-  Sink sink;
-  sink.load(args, head);
+  const float sink = sink_of_head(args, head);
   MergedParts merged;
 #pragma unroll 1
   for (int done = 0; done < query.num_parts; done += PARTS_AT_ONCE) {
     merged.add(work, i64(query.first_part + done) * work.part_heads + head, query.num_parts - done);
   }
-  merged.write(args, query.token, head, sink.logit(args));
+  merged.write(args, query.token, head, sink);
 }
 
 // Counts this warp's parts as done. Whichever warp brings the last part of a token and head merges them all.

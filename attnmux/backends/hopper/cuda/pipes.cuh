@@ -41,6 +41,17 @@ constexpr int KEY_BLOCK_BYTES = BLOCK_KEYS * KEY_SIZE * 2;
 constexpr int VALUE_BLOCK_BYTES = BLOCK_KEYS * VALUE_SIZE * 2;
 constexpr int STORE_ROWS = 32;
 
+// Under a page mask, a loader's way from a page's place among the chosen ones to its place in the row.
+struct ChosenPages {
+  static constexpr u32 CAPACITY = BLOCK_KEYS + 32;  // the pages of a block, and those of one word of the mask
+
+  int ring[CAPACITY];
+  int next_page;   // the first whose bit has not been read
+  int next_place;  // what the next chosen page will get
+
+  DEVICE int &operator[](u32 place) { return ring[place % CAPACITY]; }
+};
+
 struct Shared {
   char queries[QUERY_STAGES][QUERY_TILE_BYTES];
   char keys[BLOCK_STAGES][KEY_BLOCK_BYTES];
@@ -51,6 +62,10 @@ struct Shared {
 #endif
 #if STORES_KEYS
   char rows_to_store[4][STORE_ROWS / 2 * KEY_SIZE * 2];
+#endif
+  float sinks[QUERY_STAGES][TILE_PAIRS];  // of the tile's heads; they come with its queries
+#if PAGE_MASK
+  ChosenPages chosen_pages[2];  // by Operand
 #endif
   WorkList work;  // It is here once the first item is.
   Item items[ITEM_STAGES];

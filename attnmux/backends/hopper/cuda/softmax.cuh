@@ -57,6 +57,7 @@ struct Softmax {
   bool has_second_rows;                              // A decode tile fills only the first 8 of a warp's 16 rows.
   float base[2] = {MINUS_INFINITY, MINUS_INFINITY};  // until the row has seen a key
   float total[2] = {0, 0};                           // of this thread's columns
+  float sink[2] = {};                                // Only the epilogue counts these in.
   bool lacks_a_base = true;                          // whether any row of the warp does
 
   DEVICE void apply_cap(float (&scores)[MY_SCORES], float cap) const {

@@ -34,7 +34,7 @@ struct alignas(16) Item {
   int first_new_key;    // The keys from this one on are also among the call's inputs,
   int input_shift;      // where key k is token k + input_shift.
   int mask_start;       // Query i sees key k if entry mask_start + i * mask_width + k of the custom mask is set.
-  int mask_width;
+  int mask_width;       // With a page mask, the kernel keeps the tile's row of it in mask_start instead.
   int uses_sink_queries;
   int readers;          // the tiles that read these keys; the L2 cache may drop those with one reader first
   int head_slice;       // the first slice of query heads that the item stands for; in shared memory, the one to run
