@@ -97,6 +97,7 @@ def launch_every_branch():
     keys = torch.zeros(16, KV_HEADS, 64).to(torch.float8_e4m3fn)
     index = torch.zeros(4, dtype=torch.int32)
     gather_keys(keys, keys, index, (0.5, 0.25), torch.bfloat16)
+    gather.list_pages(index, index, index, index, index, 4, (1, 1, 0))
     masks.pack_masks(torch.ones(64, dtype=torch.bool), masks.MaskSegments(*[index] * 6), None)
 
 
