@@ -20,6 +20,7 @@ from benchmarks.changing import MIXES, time_changing, time_sharing
 from benchmarks.cold_start import time_cold_start
 from benchmarks.fa3 import fa3_runs, with_best_fa3
 from benchmarks.timing import gpu_times, save
+from benchmarks.transfer import time_transfers
 from benchmarks.workloads import OTHER_LAYERS, WIDE_HEADS, WORKLOADS, Workload, even, random_workload
 
 BACKENDS = ["FLASHINFER", "TRITON", "AUTO"]
@@ -139,6 +140,26 @@ def wide() -> Rows:
     yield "MLA, 16 heads", time_latent(heads=16, new=1, backends=["FLASHINFER", "TRITON"])
 
 
+def sparse() -> Rows:
+    from benchmarks.sparse import time_decode, time_latent_decode, time_prefill
+
+    for name, measure in (("decode, 16 x 131,072", time_decode), ("prefill, 131,072", time_prefill)):
+        times, share = measure()
+        yield f"{name}, {share:.1%} read", times
+    yield "MLA decode, 2,048 of 32,768", time_latent_decode()
+
+
+def scratch() -> Rows:
+    """These figures are MiB, and not times."""
+    from benchmarks.sparse import scratch_by_length
+
+    yield "MiB of sparse prefill, by length", {f"{length:,}": peak for length, peak in scratch_by_length().items()}
+
+
+def transfer() -> Rows:
+    yield from time_transfers().items()
+
+
 def cold_start() -> Rows:
     yield "AUTO", {name: seconds * 1e6 for name, seconds in time_cold_start().items()}
 
@@ -160,6 +181,9 @@ SUITES: dict[str, Callable[[], Rows]] = {
     "decode-graphs": decode_graphs,
     "features": features,
     "wide": wide,
+    "sparse": sparse,
+    "scratch": scratch,
+    "transfer": transfer,
     "host": host,
     "changing": changing,
     "sharing": sharing,

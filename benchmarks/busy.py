@@ -27,7 +27,6 @@ NEW_TOKENS = 64
 STEP_TOKENS = 2048
 CACHE_TOKENS = 131072
 _VOCABULARY = 151936
-_LAUNCH_GAP_NS = 5000  # Kernels that were queued in time still start a microsecond or two apart.
 
 
 def small_model() -> Any:
@@ -52,29 +51,34 @@ def random_prompts() -> list[list[int]]:
     return [rng.integers(_VOCABULARY, size=length).tolist() for length in lengths]
 
 
-def gpu_seconds(run: Callable[[], object]) -> dict[str, float]:
-    """How long the GPU works during a run: in kernels and copies alone, and with the gaps between queued kernels."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
+def wall_seconds(run: Callable[[], object]) -> float:
+    """A loop ends by reading its last tokens, so the GPU has finished."""
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def kernel_seconds(profile: torch.profiler.profile) -> float:
+    """How long any kernel or copy ran. The gaps between kernels count as idle, even inside a graph."""
     events = profile.profiler.kineto_results.events()
     on_gpu = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
     starts, ends = np.array(sorted((event.start_ns(), event.end_ns()) for event in on_gpu)).T
     gaps = np.maximum(starts[1:] - np.maximum.accumulate(ends)[:-1], 0)
-    working = ends.max() - starts[0] - gaps.sum()
-    return {"in kernels": working / 1e9, "with launch gaps": (working + gaps[gaps < _LAUNCH_GAP_NS].sum()) / 1e9}
+    return float(ends.max() - starts[0] - gaps.sum()) / 1e9
 
 
 def measure(run: Callable[[], list[list[int]]], repeats: int) -> dict[str, float]:
-    """The wall clock comes from runs without the profiler, which slows the host. The first run captures the graphs."""
-    tokens = sum(map(len, run()))
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()  # It ends by reading its last tokens, so the GPU has finished.
-        times.append(time.perf_counter() - start)
-    seconds = statistics.median(times)
-    shares = {f"share {name}": round(float(busy) / seconds, 3) for name, busy in gpu_seconds(run).items()}
-    return {"tokens per second": round(tokens / seconds), **shares}
+    """The profiler slows a run down, so the kernels' time is set against the wall clock both without it and with it."""
+    tokens = sum(map(len, run()))  # This run captures the graphs.
+    seconds = statistics.median(wall_seconds(run) for _ in range(repeats))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        profiled_seconds = wall_seconds(run)
+    busy = kernel_seconds(profile)
+    return {
+        "tokens per second": round(tokens / seconds),
+        "busy share": round(busy / seconds, 3),
+        "busy share while profiled": round(busy / profiled_seconds, 3),
+    }
 
 
 def main() -> None:

@@ -10,7 +10,16 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = ["prefill_decode", "own_pages", "own_engine", "cuda_graphs", "cross_attention", "star", "star_ranks"]
+EXAMPLES = [
+    "prefill_decode",
+    "own_pages",
+    "own_engine",
+    "own_selection",
+    "cuda_graphs",
+    "cross_attention",
+    "star",
+    "star_ranks",
+]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
