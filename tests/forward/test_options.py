@@ -99,6 +99,7 @@ COMBINATIONS += random.Random(0).sample([pair for pair in PAIRS if pair not in K
 
 def test_every_field_of_a_layer_is_an_option():
     tested_elsewhere = {"heads", "kv_heads", "mla", "v_head_dim", "kv_source", "uses_spans"}
+    tested_elsewhere |= {"key_indices", "key_block", "indices_by_head", "sparse"}
     assert LAYER_FIELDS - set().union(*OPTIONS.values()) == tested_elsewhere
 
 
