@@ -1,8 +1,12 @@
 """Device buffers: filling them without waiting for the device, and keeping their streams in order."""
 
+import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +15,29 @@ from numpy.typing import NDArray
 from attnmux.errors import InvalidInputError
 from attnmux.private_torch import current_raw_stream
 
+logger = logging.getLogger(__name__)
+
 _MAX_KEPT_ELEMENTS = 2**21
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")  # NVIDIA's driver makes this file.
+
+
+def unusable_gpu() -> str | None:
+    """Says why torch does not use this machine's NVIDIA GPU. It is None if torch does, or if none is to be used."""
+    if torch.cuda.is_available() or not _NVIDIA_DEVICE.exists() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if torch.version.cuda is None:
+        return "this machine has an NVIDIA GPU, but this torch was built without CUDA (install a CUDA build)"
+    return (
+        f"torch's build for CUDA {torch.version.cuda} cannot use this machine's NVIDIA GPU "
+        "(update the driver, or install a build for the CUDA version that nvidia-smi shows)"
+    )
+
+
+@cache
+def warn_of_unusable_gpu() -> None:
+    """Logs once that the work falls to the CPU although the machine has a GPU."""
+    if problem := unusable_gpu():
+        logger.warning("attnmux runs on the CPU: %s", problem)
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -33,6 +59,7 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     except (RuntimeError, TypeError) as error:
         raise InvalidInputError(f"device={device!r}: {error}") from None
     if result.type == "cpu":
+        warn_of_unusable_gpu()  # Most programs name the CPU themselves when they find no GPU.
         return torch.device("cpu")
     if result.type != "cuda" or (result.index or 0) >= torch.cuda.device_count():
         raise InvalidInputError(f"device must be the CPU or a CUDA device of this machine, got {device!r}")
