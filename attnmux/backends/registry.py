@@ -158,7 +158,7 @@ def _backends_that_can(params: PlanParams) -> list[str]:
         with suppress(Exception):  # A plug-in's fault must not replace the refusal.
             if backend is None or backend.unsupported(params):
                 continue
-            if problems:
+            if problems or backend.missing_for(params):
                 unavailable.append(f"{name} (not available here)")
             else:
                 available.append(name)

@@ -8,11 +8,13 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
+from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
 import torch
 
-from attnmux.backends.flashinfer import FlashInferAttention, may_be_hopper
+from attnmux.backends.flashinfer import FlashInferAttention
+from attnmux.backends.flashinfer.installation import compiler_problems
+from attnmux.backends.flashinfer.variants import Variant, may_be_hopper, variants_of
 from attnmux.cli.terminal import Progress, table
 from attnmux.configs.model import AttentionShapes, attention_shapes
 from attnmux.errors import BackendUnavailableError, InvalidInputError
@@ -21,29 +23,6 @@ from attnmux.ops.dispatch import NO_GPU, gpu_capability
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-
-
-class Variant(NamedTuple):
-    """One module that FlashInfer compiles."""
-
-    kernel: str  # "fa2" for its FlashAttention-2 kernel, or "fa3" for FlashAttention-3
-    params: PlanParams
-    window: bool
-
-    def describe(self) -> str:
-        """Returns what sets this module apart from others of its kernel."""
-        params = self.params
-        words = [f"MLA {params.latent}" if params.latent else f"head size {params.head_dim}"]
-        words.append(str(params.dtype).removeprefix("torch."))
-        if params.quantized:
-            words.append("FP8 cache")
-        if self.window:
-            words.append("window")
-        if params.soft_cap:
-            words.append("soft cap")
-        if params.bias:
-            words.append("ALiBi")
-        return ", ".join(words)
 
 
 class _Spec(Protocol):
@@ -86,7 +65,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     Raises:
         InvalidInputError: An argument is wrong, or the model's configuration cannot be read.
-        BackendUnavailableError: FLASHINFER cannot run here, and it is no dry run.
+        BackendUnavailableError: FLASHINFER cannot run here or cannot compile what is missing, and it is no dry run.
     """
     if args.jobs < 1:
         raise InvalidInputError(f"--jobs must be at least 1, got {args.jobs}")
@@ -101,7 +80,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         reasons = FlashInferAttention.unsupported(layer)
         refusals += reasons
         if not reasons:
-            variants += _variants(layer, hopper=may_be_hopper(gpu_capability()))
+            variants += variants_of(layer, hopper=may_be_hopper(gpu_capability()))
 
     entries = []
     to_build = []
@@ -111,6 +90,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         entries.append(entry)
         if spec is not None and entry["status"] == "missing" and not args.dry_run:
             to_build.append((spec, entry))
+    if to_build and compiler_problems():
+        raise BackendUnavailableError(f"FLASHINFER cannot compile here: {'; '.join(compiler_problems())}")
     _build_all(to_build, args.jobs)
     return {
         "ok": all(entry["status"] != "failed" for entry in entries),
@@ -186,21 +167,6 @@ def _layers(shapes: AttentionShapes, dtype: torch.dtype, fp8_cache: bool) -> lis
         layers.append(replace(layer, latent="context", kv_dtype=dtype))
         layers.append(replace(layer, latent="generation", num_kv_heads=1, head_dim=entry_dim, v_head_dim=latent_dim))
     return layers
-
-
-def _variants(layer: PlanParams, hopper: bool) -> list[Variant]:
-    """Returns every module that FLASHINFER may load for a layer."""
-    # A module serves any number of heads, and knows only whether there is a window.
-    params = replace(layer, num_heads=1, num_kv_heads=1, window=None)
-    if params.latent == "generation":
-        return [Variant("fa3" if hopper else "fa2", params, window=False)]
-    # A windowed layer needs both kinds, since the router drops a window that hides nothing.
-    windows = (False, True) if layer.window else (False,)
-    variants = [Variant("fa2", params, window) for window in windows]
-    if hopper and not params.bias:
-        dequantised = replace(params, kv_dtype=params.dtype)  # An FP8 cache reaches fa3 through a copy.
-        variants += [Variant("fa3", dequantised, window) for window in windows]
-    return variants
 
 
 def _spec(variant: Variant) -> _Spec | None:

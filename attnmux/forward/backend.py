@@ -80,6 +80,18 @@ class AttentionBackend(LayerSpec):
         return []
 
     @classmethod
+    def missing_for(cls, params: PlanParams) -> list[str]:
+        """Says what this machine lacks for one layer that the backend supports, such as that layer's compiled kernel.
+
+        Args:
+            params: The static facts of the layer.
+
+        Returns:
+            The problems and their remedies. By default they are those of `missing`.
+        """
+        return cls.missing()
+
+    @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
         """Says why the backend refuses a layer, beyond the features that it does not list.
 

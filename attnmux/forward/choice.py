@@ -28,7 +28,7 @@ def choose_backend(runner: "type[AttentionBackend]", params: PlanParams) -> Plan
     reasons = runner.unsupported(params)
     if reasons:
         raise _refusal(runner.name, reasons, params)
-    missing = runner.missing()
+    missing = runner.missing_for(params)
     if missing:
         raise BackendUnavailableError(f"{runner.name} cannot run here: {'; '.join(missing)}")
     return replace(params, backend=runner.delegate(params))

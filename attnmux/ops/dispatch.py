@@ -6,10 +6,16 @@ Nothing here imports Triton until an operation is about to take its Triton path.
 import importlib.util
 import logging
 import os
+import shutil
+import sys
+import sysconfig
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 
 import torch
+
+from attnmux.device import unusable_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -17,9 +23,29 @@ NO_GPU = (0, 0)  # the compute capability of a CPU
 
 
 @cache
-def has_triton() -> bool:
-    """Returns whether Triton is installed."""
-    return importlib.util.find_spec("triton") is not None
+def triton_problems() -> tuple[str, ...]:
+    """Returns why Triton cannot launch kernels on a GPU here, with the remedies."""
+    if importlib.util.find_spec("triton") is None:
+        return ("Triton is not installed (pip install triton; CUDA builds of torch bring it)",)
+    knobs = sys.modules.get("triton.knobs")
+    if knobs is not None and knobs.build.impl is not None:  # The program builds Triton's launchers its own way.
+        return ()
+
+    # Triton compiles a small Python extension for each kind of launch.
+    problems = []
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        problems.append(f"Triton needs a C compiler, and found no {' or '.join(compilers)} (install gcc, or set CC)")
+    if not _has_python_headers():
+        problems.append("Triton needs Python's headers (install the system's python3-dev or python3-devel)")
+    return tuple(problems)
+
+
+def _has_python_headers() -> bool:
+    folders = [sysconfig.get_paths("posix_prefix")["include"], sysconfig.get_paths()["include"]]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        folders += os.environ.get(variable, "").split(os.pathsep)
+    return any(Path(folder, "Python.h").exists() for folder in folders if folder)
 
 
 def interpreting() -> bool:
@@ -29,8 +55,8 @@ def interpreting() -> bool:
 
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
-    """Returns a device's compute capability, or `NO_GPU`."""
-    if device.type != "cuda":
+    """Returns a device's compute capability, or `NO_GPU`. A ROCm build's numbers look like NVIDIA's, but are AMD's."""
+    if device.type != "cuda" or torch.version.hip is not None:
         return NO_GPU
     return torch.cuda.get_device_capability(device)
 
@@ -42,13 +68,32 @@ def gpu_capability() -> tuple[int, int]:
     return capability(torch.device("cuda", torch.cuda.current_device()))
 
 
+def gpu_needed(which: str) -> str:
+    """Says that a backend needs an NVIDIA GPU of this compute capability, and why torch may not see one."""
+    reason = f"it needs an NVIDIA GPU of compute capability {which}"
+    if torch.version.hip is not None:
+        return f"{reason}, and this torch is a ROCm build"
+    problem = unusable_gpu()
+    if problem is not None:
+        return f"{reason}: {problem}"
+    return reason
+
+
 @cache
 def triton_twin(module: str, device: torch.device, dtype: torch.dtype | None = None) -> ModuleType | None:
     """Returns that module of `ops.kernels`, or None if the device cannot run it on this dtype."""
     needed = (8, 9) if dtype == torch.float8_e4m3fn else (8, 0)
-    if not has_triton() or capability(device) < needed:
+    if capability(device) < needed:
+        return None
+    if triton_problems():
+        _warn_of_torch_operations()
         return None
     return importlib.import_module(f"attnmux.ops.kernels.{module}")
+
+
+@cache
+def _warn_of_torch_operations() -> None:
+    logger.warning("RoPE, the cache write and merges run in torch, which is slower: %s", "; ".join(triton_problems()))
 
 
 @cache

@@ -111,10 +111,22 @@ def _store(x: torch.Tensor, pool: torch.Tensor, scale: float, slots: torch.Tenso
         # Given a number, torch would multiply by its reciprocal, and round some ties differently from the kernel.
         divisor = torch.full((1,), scale, dtype=torch.float32, device=x.device)
         x = quantize(x.float() / divisor, pool.dtype)
-    stored = slots >= 0
-    if not stored.all():
-        x = x[stored]
-        slots = slots[stored]
+    values = as_integers(x.to(pool.dtype))
+    if not slots.is_cpu or (slots < 0).any():
+        values, slots = _replace_skipped(values, slots, as_integers(pool)[0, 0])
     page_size = pool.shape[1]
     with torch.inference_mode():  # An engine's own pools may have been made in it.
-        as_integers(pool)[slots // page_size, slots % page_size] = as_integers(x.to(pool.dtype))
+        as_integers(pool)[slots // page_size, slots % page_size] = values
+
+
+def _replace_skipped(
+    values: torch.Tensor, slots: torch.Tensor, first_slot: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Turns the writes to negative slots into ones that change nothing. Leaving them out would wait for the device.
+
+    Each repeats a write that is stored. If none is, they all put back what the pool's first slot holds.
+    """
+    is_stored = slots >= 0
+    tokens = torch.arange(len(slots), device=slots.device)
+    tokens = torch.where(is_stored, tokens, is_stored.int().argmax())
+    return torch.where(is_stored.any(), values[tokens], first_slot), slots[tokens].clamp(min=0)

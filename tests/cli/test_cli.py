@@ -185,6 +185,9 @@ def test_warmup_builds_side_by_side_and_skips_what_is_compiled(command, model, h
     monkeypatch.setattr(attnmux.FlashInferAttention, "missing", lambda: ["it needs nvcc"])
     assert "it needs nvcc" in command("warmup", model(), status=2)["error"]
     monkeypatch.setattr(attnmux.FlashInferAttention, "missing", list)
+    monkeypatch.setattr(warmup, "compiler_problems", lambda: ("it needs ninja",))  # as with some prebuilt kernels
+    assert "cannot compile here: it needs ninja" in command("warmup", model(sliding_window=99), status=2)["error"]
+    monkeypatch.setattr(warmup, "compiler_problems", tuple)
     report = command("warmup", model(sliding_window=99), status=1)
     assert [kernel["status"] for kernel in report["kernels"]] == ["cached", "compiled", "compiled", "failed"]
     assert "nvcc failed" in warmup.render(report)

@@ -39,17 +39,20 @@ class AutoAttention(AttentionBackend):
             params: The layer and the call.
 
         Returns:
-            One entry with the reasons of each available backend, or an empty list if one of them can run the layer.
+            An empty list if one of them can run the layer. Otherwise the reasons of each available backend, and what
+            this machine lacks for those that could.
         """
         refusals: list[str] = []
         # Asking whether a backend is available may import its library, so the plainest one is asked first.
         for backend in reversed(_order(params)):
-            if backend.missing():
-                continue
             reasons = backend.unsupported(params)
             if not reasons:
-                return []
-            refusals.insert(0, f"{backend.name}: {', '.join(reasons)}")
+                missing = backend.missing_for(params)
+                if not missing:
+                    return []
+                refusals.insert(0, f"{backend.name} could, but not here: {', '.join(missing)}")
+            elif not backend.missing():
+                refusals.insert(0, f"{backend.name}: {', '.join(reasons)}")
         return refusals
 
     @classmethod
@@ -62,11 +65,16 @@ class AutoAttention(AttentionBackend):
         for backend in _order(params):
             if backend.unsupported(params):
                 continue
-            missing = backend.missing()
+            missing = backend.missing_for(params)
             if not missing:
                 return backend
             _log_once(f"AUTO passes over {backend.name}: {'; '.join(missing)}")
         raise AssertionError("a layer that no backend can run is refused before one is chosen")
+
+
+def gpu_candidates() -> dict[str, list[str]]:
+    """Returns what this machine lacks for each backend that AUTO would try on a GPU, the fastest first."""
+    return {backend.name: backend.missing() for backend in _GPU_ORDER}
 
 
 def _order(params: PlanParams) -> tuple[type[AttentionBackend], ...]:

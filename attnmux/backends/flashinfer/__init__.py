@@ -5,14 +5,15 @@ Throughout this package, fa2 and fa3 are FlashInfer's names for its FlashAttenti
 
 import torch
 
-from attnmux.backends.flashinfer.installation import missing_software
+from attnmux.backends.flashinfer.installation import compiler_problems, has_prebuilt_kernels, missing_software
 from attnmux.backends.flashinfer.routes import route_step
+from attnmux.backends.flashinfer.variants import may_be_hopper, variants_of
 from attnmux.forward.backend import AttentionBackend
 from attnmux.forward.kernel import Kernel
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.dispatch import NO_GPU, gpu_capability, private_name_problems
+from attnmux.ops.dispatch import gpu_capability, gpu_needed, private_name_problems
 
 _HEAD_SIZES = (64, 128, 256)
 _MLA_SIZES = {"context": (192, 128), "generation": (576, 512)}  # of a key and a value
@@ -36,9 +37,27 @@ class FlashInferAttention(AttentionBackend):
         """Returns what this machine lacks. If all else is there, it imports FlashInfer to check its private names."""
         problems = []
         if gpu_capability() < (8, 0):
-            problems.append("it needs an NVIDIA GPU of compute capability 8.0 or later")
+            problems.append(gpu_needed("8.0 or later"))
         problems += missing_software()
         return problems or list(private_name_problems("FlashInfer", "attnmux.backends.flashinfer.private"))
+
+    @classmethod
+    def missing_for(cls, params: PlanParams) -> list[str]:
+        """Returns what this machine lacks for one layer. Without a compiler, all its kernels must be prebuilt.
+
+        Args:
+            params: The static facts of the layer.
+        """
+        problems = cls.missing()
+        if problems or not (has_prebuilt_kernels() and compiler_problems()):
+            return problems
+        from attnmux.backends.flashinfer.private import jit_spec
+
+        variants = variants_of(params, may_be_hopper(gpu_capability()))
+        absent = [f"{each.kernel} for {each.describe()}" for each in variants if not jit_spec(*each).is_aot]
+        if not absent:
+            return []
+        return [f"its prebuilt kernels lack {' and '.join(absent)}", *compiler_problems()]
 
     @classmethod
     def limits(cls, params: PlanParams) -> list[str]:
@@ -110,9 +129,3 @@ def _mla_generation_limits(params: PlanParams) -> list[str]:
     if params.quantized and (params.dtype != torch.bfloat16 or not may_be_hopper(gpu_capability())):
         reasons.append("its FP8 latent cache needs bfloat16 queries and a Hopper GPU")
     return reasons
-
-
-def may_be_hopper(capability: tuple[int, int]) -> bool:
-    """Returns whether a GPU is a Hopper. Without one, questions are answered as for an H100."""
-    major, _ = capability
-    return major == 9 or capability == NO_GPU

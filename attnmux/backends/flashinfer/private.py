@@ -7,7 +7,8 @@ are called directly. `missing_names` checks the installed version, and the tests
 import inspect
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +23,7 @@ from flashinfer.mla._batch_mla._backends._fa_common import get_batch_mla_module
 from flashinfer.prefill import get_batch_prefill_module
 from flashinfer.utils import MaskMode, PosEncodingMode, TensorLayout
 
+from attnmux.errors import BackendUnavailableError
 from attnmux.metadata.params import PlanParams
 
 logger = logging.getLogger(__name__)
@@ -153,7 +155,20 @@ def _planner_parameters(kernel: str) -> tuple[str, ...]:
 
 def prefill_module(kernel: str, params: PlanParams, kv_dtype: torch.dtype, window: bool) -> CompiledModule:
     """Returns the module of "fa2" or "fa3" for such a layer, and compiles it if need be."""
-    return get_batch_prefill_module(kernel, *_prefill_arguments(params, kv_dtype, window))
+    with _compiling(kernel, params):
+        return get_batch_prefill_module(kernel, *_prefill_arguments(params, kv_dtype, window))
+
+
+@contextmanager
+def _compiling(kernel: str, params: PlanParams) -> Iterator[None]:
+    """A toolkit may pass every check that is made beforehand, and still fail."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise BackendUnavailableError(
+            f"FlashInfer could not build its {kernel} for {params.describe()}. Check the CUDA toolkit and the C++ "
+            f"compiler, or use the TRITON backend. {type(error).__name__}: {error}"
+        ) from error
 
 
 def _prefill_arguments(params: PlanParams, kv_dtype: torch.dtype, window: bool) -> tuple[object, ...]:
@@ -231,7 +246,8 @@ def run(
 
 def latent_module(kernel: str, params: PlanParams) -> CompiledModule:
     """Returns what the MLA wrapper calls. That wrapper reads page lists back, and checks each tile in Python."""
-    return get_batch_mla_module(kernel, *_latent_arguments(params))
+    with _compiling(kernel, params):
+        return get_batch_mla_module(kernel, *_latent_arguments(params))
 
 
 def latent_layout(plan_info: Sequence[int]) -> LatentLayout:

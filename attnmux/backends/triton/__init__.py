@@ -1,5 +1,7 @@
 """TRITON: attnmux's own paged attention kernel. Triton is imported only once the backend is asked for."""
 
+import importlib.util
+
 import torch
 
 from attnmux.backends.triton.routes import route_step
@@ -8,7 +10,14 @@ from attnmux.forward.kernel import BatchKernel, Kernel
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
-from attnmux.ops.dispatch import NO_GPU, gpu_capability, has_triton, interpreting, private_name_problems
+from attnmux.ops.dispatch import (
+    NO_GPU,
+    gpu_capability,
+    gpu_needed,
+    interpreting,
+    private_name_problems,
+    triton_problems,
+)
 
 
 class TritonAttention(AttentionBackend):
@@ -42,11 +51,11 @@ class TritonAttention(AttentionBackend):
     @classmethod
     def missing(cls) -> list[str]:
         """Returns what this machine lacks. If Triton and a GPU are there, it imports Triton to check its version."""
-        problems = []
-        if not has_triton():
-            problems.append("Triton is not installed (pip install triton; CUDA builds of torch bring it)")
-        if gpu_capability() < (8, 0) and not interpreting():
-            problems.append("it needs an NVIDIA GPU of compute capability 8.0 or later")
+        problems = list(triton_problems())
+        if interpreting() and importlib.util.find_spec("triton") is not None:
+            problems = []  # The interpreter needs neither a compiler nor a GPU.
+        elif gpu_capability() < (8, 0):
+            problems.append(gpu_needed("8.0 or later"))
         return problems or list(private_name_problems("Triton", "attnmux.ops.kernels.private"))
 
     @classmethod

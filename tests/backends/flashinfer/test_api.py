@@ -19,7 +19,7 @@ import torch
 import attnmux
 from attnmux import FlashInferAttention, MLAParams, PositionalEmbeddingParams, QuantConfig
 from attnmux.backends.flashinfer import routes
-from attnmux.cli import warmup
+from attnmux.backends.flashinfer.variants import variants_of
 from attnmux.routing.card import Card
 from tests.helpers import make_cache, make_metadata
 
@@ -120,7 +120,7 @@ def test_the_kernels_load_the_modules_that_we_name(library, name):
     for ids, lens in [([0], [2048]), ([0], [2048]), ([1], [20]), ([2], [150]), ([0, 1], [1, 1]), ([0, 1], [4, 4])]:
         step(layer, metadata, ids, lens, **keywords)
     (params,) = metadata.plan_counts
-    warmed = {library.private.jit_spec(*variant).name for variant in warmup._variants(params, hopper=True)}
+    warmed = {library.private.jit_spec(*variant).name for variant in variants_of(params, hopper=True)}
     assert loaded_and_announced(library) <= warmed
     kernels = {(kernel, window) for kernel, _, window in library.announced}
     assert ("fa2", False) in kernels
