@@ -30,6 +30,7 @@ from attnmux.errors import (
 from attnmux.forward.backend import AttentionBackend
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.request_state import RequestState
 from attnmux.kvcache.states import Checkpoint
 from attnmux.kvcache.stats import CacheStats
 from attnmux.metadata.batch import KVCacheParams
@@ -73,6 +74,7 @@ __all__ = [
     "PredefinedAttentionMask",
     "QuantAlgo",
     "QuantConfig",
+    "RequestState",
     "RopeParams",
     "RotaryScalingType",
     "SparseParams",

@@ -10,6 +10,7 @@ from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import RequestId, as_id_list
 from attnmux.kvcache.ledger import Ledger
+from attnmux.kvcache.prompt import Span
 from attnmux.kvcache.storage import Move, Storage
 from attnmux.kvcache.tables import RELEASED
 
@@ -42,6 +43,8 @@ def follow_indirection(ledger: Ledger, storage: Storage, request_ids: object, ca
         raise UnsupportedError(
             "recurrent state cannot be mixed token by token: reorder by parents, not cache_indirection"
         )
+    if ledger.stripes is not None:
+        raise UnsupportedError("across ranks, reorder by parents, not cache_indirection")
     indirection = as_array(cache_indirection, "cache_indirection")
     grid = np.array(as_id_list(request_ids), object)
     requests = ledger.find(grid.ravel())
@@ -119,6 +122,7 @@ class _Gather:
         self._ledger = ledger
         self._group = group
         self._length = holders.shape[1]
+        self._holes = [group.holes[beam] for beam in beams.tolist() if beam in group.holes]
         self._first_kept = group.released[beams].max()
         old_tables = np.stack([ledger.pages(group, record) for record in beams])
         self._positions = np.arange(ceil_div(self._length, size) * size).reshape(-1, size)  # [pages, page size]
@@ -143,6 +147,10 @@ class _Gather:
             self._ledger.share(group, record, pages)
             self._ledger.add_joints(record, (joints.nonzero()[0] + 1).tolist())
             group.released[record] = self._first_kept
+            if self._holes:
+                group.holes[record] = Span(
+                    min(hole.start for hole in self._holes), max(hole.end for hole in self._holes)
+                )
         group.pool.release(assembled)  # The tables hold them now.
 
     def _assemble(self, storage: Storage) -> Ints:

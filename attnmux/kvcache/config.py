@@ -1,9 +1,9 @@
 """What a caller says about a KV cache."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from attnmux.configs.base import Config
 from attnmux.limits import MAX_POSITION
@@ -45,6 +45,7 @@ class KvCacheConfig(Config):
         max_state_slots: The copies of the recurrent state that there is room for. A request holds one for each state
             that it keeps, and a step takes as many again. The default is enough for `max_batch_size` requests, or 16.
         page_summaries: Whether to keep the mean key of each full page, by which sparse attention chooses pages.
+        host_cache_size: The bytes of pinned host memory to which the prefix cache moves the pages that it evicts.
 
     Raises:
         InvalidInputError: A field is out of range.
@@ -59,6 +60,7 @@ class KvCacheConfig(Config):
     max_window_tokens: _PoolSize | None = None
     max_state_slots: _PoolSize | None = None
     page_summaries: bool = False
+    host_cache_size: _Length | None = None
 
     @field_validator("max_attention_window", mode="before")
     @classmethod
@@ -66,3 +68,9 @@ class KvCacheConfig(Config):
         if isinstance(value, int):
             return (value,)
         return value
+
+    @model_validator(mode="after")
+    def _host_cache_needs_reuse(self) -> Self:
+        if self.host_cache_size and not self.enable_block_reuse:
+            raise ValueError("host_cache_size extends the prefix cache, so it needs enable_block_reuse")
+        return self

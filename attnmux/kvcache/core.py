@@ -33,7 +33,9 @@ class CacheCore:
         pool_sizes: The number of pages of each layer group.
         streams: The order of the work on this cache across CUDA streams.
         reuses_prefixes: Whether the prefix cache is on. If not, a step need not report its layers or give a proof.
+        stripes: The tokens that this rank stores under exact context parallelism, and otherwise None.
         has_state: Whether the cache keeps recurrent state, for which each transaction then has slots.
+        has_index_keys: Whether any layer keeps the keys of an indexer.
         rules_seen: By layer, the rules that `note_rule` has been given.
         pairing: This cache's side of `check_paired` and `pair`.
     """
@@ -44,7 +46,9 @@ class CacheCore:
         self.pool_sizes = tuple(storage.pool_sizes)
         self.streams = storage.streams
         self.reuses_prefixes = prefixes.enabled
+        self.stripes = ledger.stripes
         self.has_state = ledger.states is not None
+        self.has_index_keys = any(layer is not None and layer.index_keys is not None for layer in storage.layers)
         self.rules_seen: dict[int, set[Rule]] = {}
         self.pairing = Pairing(ledger)
         self._caller_owns_pages = False
@@ -54,7 +58,7 @@ class CacheCore:
         self._max_seq_len = max_seq_len
         self._spans_ranks = mapping is not None and mapping.cp_size > 1
         stored_layers = frozenset(index for index, layer in enumerate(storage.layers) if layer is not None)
-        self._publisher = Publisher(ledger, prefixes, stored_layers, mapping.cp_config if mapping else None)
+        self._publisher = Publisher(ledger, prefixes, stored_layers, mapping.star if mapping else None)
         self._shutdown_listeners: WeakKeyDictionary[object, Callable[[object], None]] = WeakKeyDictionary()
 
     @property
@@ -93,6 +97,9 @@ class CacheCore:
     def shutdown(self) -> None:
         """Forgets all requests and lets go of the memory."""
         self._ledger.close()
+        for pool in self._ledger.pools:
+            if pool.host is not None:
+                pool.host.release()
         self._storage.release()
         for listener, function in list(self._shutdown_listeners.items()):
             function(listener)
@@ -124,6 +131,11 @@ class CacheCore:
     def find(self, request_ids: object, *, known: bool = True) -> Requests:
         """Checks a list of ids and looks them up. With `known=False` an id may be new, and then has no tokens."""
         return self._ledger.find(request_ids, known=known)
+
+    def request_ids(self) -> list[RequestId]:
+        """All the requests in the cache, in any state."""
+        self._ledger.recover()
+        return list(self._ledger.records)
 
     def lengths(self, requests: Requests) -> Ints:
         """Each request's committed tokens, counted across all ranks."""

@@ -8,6 +8,7 @@ from attnmux.arrays import Ints, ceil_div
 from attnmux.errors import OutOfPagesError
 from attnmux.kvcache.config import KvCacheConfig
 from attnmux.kvcache.pool import PagePool
+from attnmux.kvcache.prompt import Span
 from attnmux.kvcache.tables import RELEASED, PageTables, grown
 from attnmux.limits import MAX_POSITION
 
@@ -19,6 +20,8 @@ class LayerGroup:
         window: The tokens that the layers keep, or None for all.
         sinks: The leading tokens that they keep outside the window, which fill `sink_pages` pages.
         released: By record, the index of the first page after those that the window has given back.
+        holes: By record, the slots that hold nothing although their pages may be there. Only a request that was loaded
+            from another page size has any, and they lie behind its window.
         replaced: By open transaction, the shared pages that it has replaced with copies but holds for a rollback.
     """
 
@@ -33,6 +36,7 @@ class LayerGroup:
         self.pool = PagePool(num_pages)
         self.tables = PageTables()
         self.released = np.zeros(0, np.int64)
+        self.holes: dict[int, Span] = {}
         self.replaced: dict[object, Ints] = {}
 
     def grow(self, num_records: int) -> None:

@@ -19,6 +19,7 @@ from attnmux.kvcache.ids import RequestId, Requests, as_distinct_ids, as_id_list
 from attnmux.kvcache.states import StateTable
 from attnmux.kvcache.tables import RELEASED, grown
 from attnmux.kvcache.trail import Trail
+from attnmux.parallel.stripes import Stripes
 
 # The states of a request.
 READY = 0
@@ -37,6 +38,8 @@ _HISTORY = (
     "tree_end",
     "reused",
     "spans_end",
+    "loaded",
+    "loaded_provenance",
 )
 # The columns that match a request with its twin in another cache; see `pairing.py`.
 _PAIRING = ("lineage", "partner_cache", "partner_lineage")
@@ -74,6 +77,8 @@ class Ledger:
     tree_end: Ints  # if above `trusted`, the tokens between the two are one step's speculation tree
     reused: Ints  # the leading tokens that came from the prefix cache
     spans_end: Ints  # where the last of the bidirectional spans that it was admitted with ends
+    loaded: Ints  # the leading tokens that came from `load`
+    loaded_provenance: NDArray[np.object_]  # a LoadedProvenance, wherever `loaded` is above 0
     lineage: Ints  # a number that a new request draws, and that its forks inherit
     partner_cache: Ints  # in a cross cache, the `serial` of the cache that the request last stepped with, or 0
     partner_lineage: Ints  # the request's lineage in that cache
@@ -82,9 +87,10 @@ class Ledger:
     state: Ints  # READY, STEPPING or SWAPPED
     changed: Ints  # the `epoch` at which the record last lost or shared a page
 
-    def __init__(self, groups: list[LayerGroup], states: StateTable | None) -> None:
+    def __init__(self, groups: list[LayerGroup], states: StateTable | None, stripes: Stripes | None) -> None:
         self.groups = groups
         self.states = states
+        self.stripes = stripes  # the tokens that this rank stores, under exact context parallelism
         self.pools = [group.pool for group in groups]
         if states is not None:
             self.pools.append(states.pool)
@@ -98,12 +104,14 @@ class Ledger:
         self.epoch = 0
         self.closed = False
         self.may_share = False  # Until a page is shared, steps need not look for shared prefixes.
+        self.has_loaded = False  # Until a request is loaded, steps need not look for one.
         self._lineages = itertools.count(1)
         self._last_lookup: _Lookup | None = None
         self._pending_repair: Callable[[], None] | None = None
         for name in (*_COLUMNS, "changed"):
             setattr(self, name, np.zeros(1, np.int64))
         self.provenance = np.zeros(1, object)
+        self.loaded_provenance = np.zeros(1, object)
         self.joints = np.zeros(1, object)
         self._capacity = 1
         self._spare_records: list[int] = []
@@ -215,6 +223,8 @@ class Ledger:
             column[record] = column[source]
         for group in self.groups:
             group.released[record] = group.released[source]
+            if source in group.holes:
+                group.holes[record] = group.holes[source]
         self.copy_identity(source, record)
         if source in self.trails:
             self.trails[record] = self.trails[source].copy()
@@ -268,7 +278,7 @@ class Ledger:
     def distrust_from(self, record: int, position: int) -> None:
         """Forgets the provenance of a record's tokens from this position on."""
         # The tree goes first: it is measured from `trusted`, and must never seem to begin earlier than it does.
-        for column in (self.tree_end, self.trusted, self.reused):
+        for column in (self.tree_end, self.trusted, self.reused, self.loaded):
             column[record] = min(column[record], position)
 
     def stop_publishing(self, records: Ints) -> None:
@@ -283,6 +293,13 @@ class Ledger:
         self.changed[records] = self.epoch
 
     # Pages
+
+    def slots_for(self, tokens: Ints) -> Ints:
+        """The slots that requests of these lengths fill on this rank, unless Star attention has split them."""
+        if self.stripes is None:
+            return tokens
+        slots: Ints = self.stripes.count_before(tokens)
+        return slots
 
     def num_pages(self, record: int) -> int:
         """The length of a record's page tables, released entries included."""
@@ -317,6 +334,8 @@ class Ledger:
             only_sinks = keep <= group.sink_pages and not self.context_len[record]
             if only_sinks or not slots:
                 group.released[record] = 0
+            if record in group.holes and slots <= group.holes[record].start:
+                del group.holes[record]
         self.slots[record] = slots
 
     def check_integrity(self) -> None:
@@ -379,6 +398,8 @@ class Ledger:
         self._spare_records = unused[::-1].tolist()
         for group in self.groups:
             group.released[unused] = 0
+            for record in group.holes.keys() - self.records.values():
+                del group.holes[record]
             group.tables.rebuild(unused)
             group.pool.rebuild(self._held_pages(group))
         if self.states is not None:

@@ -12,21 +12,25 @@ import torch
 from attnmux.arrays import IntsLike, as_int, as_ints
 from attnmux.device import resolve_device
 from attnmux.errors import InvalidInputError, UnsupportedError
-from attnmux.kvcache import beams, sizing, speculation, swap
+from attnmux.kvcache import beams, export, load, sizing, speculation, swap
 from attnmux.kvcache.buffers import wrap_buffers
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.core import CacheCore
 from attnmux.kvcache.group import LayerGroup
+from attnmux.kvcache.host_tier import add_host_tier
 from attnmux.kvcache.ids import RequestId, as_request_id
 from attnmux.kvcache.ledger import SWAPPED, Ledger
 from attnmux.kvcache.prefix import PrefixIndex
+from attnmux.kvcache.request_state import RequestState
 from attnmux.kvcache.reuse import PrefixReuse
 from attnmux.kvcache.state_shapes import StateShapes
 from attnmux.kvcache.states import StateTable
 from attnmux.kvcache.stats import CacheStats as CacheStats
 from attnmux.kvcache.storage import CACHE_DTYPES, PageFormat, Storage, unquantised
+from attnmux.kvcache.transfer import CacheParts
 from attnmux.limits import MAX_POSITION, MAX_ROWS
 from attnmux.parallel.mapping import Mapping
+from attnmux.parallel.stripes import stripes_of
 
 _MAX_LAYERS = 2**16
 
@@ -178,7 +182,7 @@ class KVCacheManager(PrefixReuse):
         requests = self.core.find(request_ids, known=False)
         tokens = self.core.lengths(requests) + as_ints(token_nums, "token_nums", len(requests.ids))
         self.core.check_unsplit(requests)
-        self.core.transaction(requests, tokens, tokens).extend()
+        self.core.transaction(requests, tokens, self._ledger.slots_for(tokens)).extend()
 
     def fork(self, parent: RequestId, child: RequestId) -> None:
         """Creates a request with another's history. They share pages, and each copies one before writing to it.
@@ -268,6 +272,41 @@ class KVCacheManager(PrefixReuse):
             raise InvalidInputError(f"request {request_id!r} is not swapped out")
         swap.swap_in(self._ledger, self._storage, self._prefixes, record)
 
+    def export(self, request_id: RequestId, *, lazy: bool = False) -> RequestState:
+        """Gives a request's whole state on this rank, as it is after the work that is queued on the GPU.
+
+        Args:
+            request_id: The request, which stays in the cache.
+            lazy: Whether to read the pages only when the state is read, in place of copying them all to pinned host
+                memory now. That keeps memory bounded, but the request must stay as it is until then.
+
+        Returns:
+            What `load` takes, in this cache or another.
+        """
+        return export.export(self._parts(), request_id, lazy)
+
+    def load(self, request_id: RequestId, state: RequestState) -> None:
+        """Creates a request from an exported state, without waiting for the GPU. Its pages join the prefix cache.
+
+        The page size may differ from that of the state's cache. The request's first step checks the layers' rules.
+
+        Args:
+            request_id: A new id.
+            state: What `export` gave, for the same model and the same rank.
+
+        Raises:
+            InvalidInputError: The id exists, or the state is damaged, is longer than `max_seq_len`, or comes from other
+                shapes, dtypes, windows or ranks, or from other scales than the layers that have run here.
+            OutOfPagesError: The pool has too few pages.
+        """
+        checked_id = self._ledger.check_new(request_id)
+        if not isinstance(state, RequestState):
+            raise InvalidInputError(f"state must be a RequestState, got {state!r:.80}")
+        if state.num_tokens > self.max_seq_len:
+            raise InvalidInputError(f"this state has {state.num_tokens} tokens, past max_seq_len={self.max_seq_len}")
+        self.core.warn_of_two_allocators()
+        load.load(self._parts(), checked_id, state)
+
     def free(self, request_id: RequestId) -> None:
         """Ends a request. Its published pages stay reusable until they are evicted.
 
@@ -306,6 +345,10 @@ class KVCacheManager(PrefixReuse):
         self.max_seq_len = MAX_POSITION if max_seq_len is None else as_int(max_seq_len, "max_seq_len", 1)
         self.max_batch_size = MAX_ROWS if max_batch_size is None else as_int(max_batch_size, "max_batch_size", 1)
 
+    def _parts(self) -> CacheParts:
+        mapping = self.mapping or Mapping()
+        return CacheParts(self._ledger, self._storage, self._prefixes, self.cache_type, mapping, self.core.rules_seen)
+
     def _head_dims(self, head_dim: sizing.ByLayer, v_head_dim: sizing.ByLayer | None) -> dict[str, sizing.ByLayer]:
         """The sizes of what the cache stores for a head, by the names of their arguments."""
         if self.cache_type != CacheType.SELFKONLY:
@@ -324,6 +367,9 @@ class KVCacheManager(PrefixReuse):
             for index, window in enumerate(windows)
         ]
         self._storage = storage
-        self._ledger = Ledger(groups, states)
-        self._prefixes = PrefixIndex(self._ledger, self.config.enable_block_reuse)
+        stripes = None if self.cache_type == CacheType.CROSS else stripes_of(self.mapping)
+        self._ledger = Ledger(groups, states, stripes)
+        self._prefixes = PrefixIndex(self._ledger, self.config.enable_block_reuse and stripes is None)
+        if self.config.host_cache_size and self._prefixes.enabled:
+            add_host_tier(self._ledger, storage, self.config.host_cache_size)
         self.core = CacheCore(self._ledger, storage, self._prefixes, self.mapping, self.max_seq_len)

@@ -2,11 +2,15 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from attnmux.arrays import Bools, Ints
 from attnmux.kvcache.provenance import Provenance
+
+if TYPE_CHECKING:
+    from attnmux.kvcache.host_tier import HostPool
 
 
 @dataclass(slots=True)
@@ -31,6 +35,7 @@ class PagePool:
         self.refs = np.zeros(size, np.int32)
         self.published: dict[bytes, PublishedPage] = {}
         self.evictions = 0
+        self.host: HostPool | None = None  # where evicted pages go, if anywhere
         self._free = np.arange(size - 1, -1, -1, dtype=np.int32)  # a stack, with the lowest page on top
         self._num_free = size
         self._idle: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
@@ -95,6 +100,14 @@ class PagePool:
             self._key_of[entry.page] = key
             self._has_key[entry.page] = True
 
+    def entries_of(self, pages: list[int]) -> dict[bytes, PublishedPage]:
+        """The entries of some published pages, in their order."""
+        return {key: self.published[key] for key in map(self._key_of.__getitem__, pages)}
+
+    def find_on_host(self, key: bytes) -> PublishedPage | None:
+        """The host's entry with this key, if there is one."""
+        return None if self.host is None else self.host.pool.published.get(key)
+
     def evict_first(self, key: bytes) -> None:
         """Makes the page with this key the next to be evicted, if there is one and it is idle."""
         entry = self.published.get(key)
@@ -105,11 +118,15 @@ class PagePool:
         """Drops the entries that depend on this proof or a later one; 0 drops all. Their idle pages become free."""
         self.published = {key: entry for key, entry in self.published.items() if entry.proof < first_proof}
         self._sort_pages()
+        if self.host is not None:
+            self.host.pool.unpublish(first_proof)
 
     def rebuild(self, held: Ints) -> None:
         """Derives the pool's state anew from `published` and `held`, which lists a page once for each holder."""
         self.refs = np.bincount(held, minlength=self.size).astype(np.int32)
         self._sort_pages()
+        if self.host is not None:
+            self.host.pool.rebuild(held[:0])
 
     def problems(self, held: Ints) -> list[str]:
         """What is inconsistent, given that `held` lists a page once for each holder."""
@@ -128,6 +145,8 @@ class PagePool:
             found.append("a page has two keys")
         if key_of != self._key_of or np.flatnonzero(self._has_key).tolist() != sorted(key_of):
             found.append("the prefix index is inconsistent")
+        if self.host is not None:
+            found += [f"on the host, {problem}" for problem in self.host.pool.problems(held[:0])]
         return found
 
     def _shelve(self, unheld: Ints) -> None:
@@ -143,6 +162,8 @@ class PagePool:
 
     def _evict(self, count: int) -> Ints:
         pages = [self._idle.popitem(last=False)[0] for _ in range(count)]
+        if self.host is not None:
+            self.host.keep(self.entries_of(pages))
         for page in pages:
             del self.published[self._key_of.pop(page)]
         self._has_key[pages] = False

@@ -5,13 +5,15 @@ import numpy as np
 from attnmux.arrays import Ints, ceil_div, ranges
 from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.ledger import STEPPING, Ledger
-from attnmux.kvcache.lookup import Hit, look_up
-from attnmux.kvcache.pool import PublishedPage
-from attnmux.kvcache.prompt import root_of
+from attnmux.kvcache.lookup import Hit, look_up, on_host
+from attnmux.kvcache.pool import PagePool, PublishedPage
+from attnmux.kvcache.prompt import Span, root_of
 from attnmux.kvcache.proofs import ProofQueue
 from attnmux.kvcache.states import ZERO_SLOT
 from attnmux.kvcache.tables import RELEASED
 from attnmux.kvcache.trail import Trail
+
+_NO_HOLE = Span(0, 0)
 
 
 class PrefixIndex:
@@ -37,11 +39,16 @@ class PrefixIndex:
     def match(self, prompt: Trail) -> Hit:
         """The longest usable prefix of a prompt, short of the whole. It waits for the proofs that this depends on."""
         hit = look_up(self._ledger, prompt)
-        failure = self.proofs.failure_up_to(hit.proof)
-        if failure is None:
+        if self.settle(hit.proof):
             return hit
-        self.withdraw(failure)
         return look_up(self._ledger, prompt)
+
+    def settle(self, proof: int) -> bool:
+        """Waits for the proofs up to this one, and says whether they hold. If not, withdraws what depends on them."""
+        failure = self.proofs.failure_up_to(proof)
+        if failure is not None:
+            self.withdraw(failure)
+        return failure is None
 
     def start(self, request_id: RequestId, hit: Hit) -> None:
         """Starts a request from a hit. It is a new one, or one that has computed nothing yet."""
@@ -49,7 +56,6 @@ class PrefixIndex:
         old = ledger.records.get(request_id, 0)
         admitted_tokens = self.admitted_tokens + (0 if old else hit.trail.prompt.length)
         reused_tokens = self.reused_tokens + hit.length - int(ledger.tokens[old])
-        self.has_spans |= bool(hit.trail.prompt.spans)
 
         def create() -> None:
             record = ledger.new_record()
@@ -67,25 +73,36 @@ class PrefixIndex:
 
         ledger.atomically(create, repair=count)
 
+    def follow(self, record: int, trail: Trail) -> None:
+        """Gives a new record its trail."""
+        self._ledger.trails[record] = trail
+        if trail.prompt.spans:
+            self.has_spans = True
+            self._ledger.spans_end[record] = trail.prompt.spans[-1].end
+
     def _adopt(self, record: int, hit: Hit) -> None:
         ledger = self._ledger
-        ledger.trails[record] = hit.trail
-        if hit.trail.prompt.spans:
-            ledger.spans_end[record] = hit.trail.prompt.spans[-1].end
+        self.follow(record, hit.trail)
         if not hit.length:
             return
-        for group, pages in zip(ledger.groups, hit.tables, strict=True):
+        for group, pages, previous in zip(ledger.groups, hit.tables, hit.previous, strict=True):
             first_kept = group.first_page_kept(hit.length)
             if first_kept > group.sink_pages:
                 pages[group.sink_pages : first_kept] = RELEASED
                 group.released[record] = first_kept
-            ledger.share(group, record, pages)
+            was_there = pages >= 0
+            _hold(group.pool, pages)
+            group.tables.put(record, pages)
+            follows_a_joint = was_there[1:] & (pages[:-1] != RELEASED) & (previous[1:] != pages[:-1])
+            ledger.add_joints(record, (follows_a_joint.nonzero()[0] + 1).tolist())
+        ledger.may_share = True
         for column in (ledger.tokens, ledger.slots, ledger.trusted, ledger.reused):
             column[record] = hit.length
         ledger.provenance[record] = hit.provenance
-        ledger.add_joints(record, hit.joints)
         if ledger.states is not None and hit.snapshot is not None:
-            ledger.states.resume(record, hit.snapshot)
+            slots = np.array([hit.snapshot])
+            _hold(ledger.states.pool, slots)
+            ledger.states.histories[record, 0] = slots[0]
 
     # Offering and withdrawing pages
 
@@ -130,10 +147,12 @@ class PrefixIndex:
         for group in ledger.groups:
             entries = group.tables.entries[group.tables.start.item(record) :]
             previous = entries.item(first - 1) if first else RELEASED
+            hole = group.holes.get(record, _NO_HOLE)
+            in_hole = range(hole.start // ledger.page_size, ceil_div(hole.end, ledger.page_size))
             for index, page in enumerate(entries[first:last].tolist(), first):
                 if index in joints:
                     previous = RELEASED
-                if page != RELEASED:
+                if page != RELEASED and index not in in_hole:
                     group.pool.publish(keys[index - first], PublishedPage(page, provenance, proof, previous))
                 previous = page
         trail.digests += digests
@@ -192,3 +211,15 @@ class PrefixIndex:
             trail = self._ledger.trails.get(record)
             if trail is not None and trail.prompt.root == default_root:
                 trail.publishes = False
+
+
+def _hold(pool: PagePool, pages: Ints) -> None:
+    """Adds a holder to a hit's pages. Those on the host come back first, and `pages` then has their new numbers."""
+    pool.retain(pages[pages >= 0])
+    indices = (pages < RELEASED).nonzero()[0]
+    if pool.host is None or not len(indices):
+        return
+    pages[indices], entries = pool.host.restore(on_host(pages[indices]), pool)
+    for index, (key, entry) in zip(indices.tolist(), entries.items(), strict=True):
+        previous = pages.item(index - 1) if index else RELEASED
+        pool.publish(key, PublishedPage(pages.item(index), entry.provenance, entry.proof, previous))

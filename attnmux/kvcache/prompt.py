@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from attnmux.arrays import Ints, as_int
 from attnmux.errors import InvalidInputError
@@ -26,6 +26,9 @@ class _Content(NamedTuple):
     end: int
     digest: bytes
 
+    def spelled(self) -> bytes:
+        return b"content %d %d %b" % (self.start, self.end, self.digest)
+
 
 class Prompt(NamedTuple):
     """What a request was admitted with, other than its ids.
@@ -33,16 +36,34 @@ class Prompt(NamedTuple):
     Attributes:
         length: Its tokens.
         root: The digest of its namespace, from which the keys of its pages start.
-        marks: By a page's index, what that page's key includes for the contents and spans that begin in it.
+        marked: Where each content and each span begins, and its digest.
+        marks: By a page's index, the digests of those that begin in it, which its key includes.
         spans: The rising spans whose tokens see each other in both directions.
         marked_end: Where the last of the contents and spans ends.
     """
 
     length: int
     root: bytes
+    marked: tuple[tuple[int, bytes], ...]
     marks: dict[int, bytes]
     spans: tuple[Span, ...]
     marked_end: int
+
+    @classmethod
+    def of(
+        cls,
+        length: int,
+        root: bytes,
+        marked: tuple[tuple[int, bytes], ...],
+        spans: tuple[Span, ...],
+        marked_end: int,
+        page_size: int,
+    ) -> Self:
+        """Works out the marks for a page size."""
+        marks: dict[int, bytes] = {}
+        for position, digest in marked:
+            marks[position // page_size] = marks.get(position // page_size, b"") + digest
+        return cls(length, root, marked, marks, spans, marked_end)
 
     def splits_a_span(self, position: int) -> bool:
         """Whether a token before this position sees one at or after it."""
@@ -60,29 +81,23 @@ def read_prompt(
     length = len(token_ids)
     root = root_of(namespace)
     if contents is None and spans is None:
-        return Prompt(length, root, {}, (), 0)
+        return Prompt(length, root, marked=(), marks={}, spans=(), marked_end=0)
     checked_contents = _read_contents(contents, length)
     checked_spans = _read_spans(spans, length)
-    marks: dict[int, bytes] = {}
-    for content in checked_contents:
-        _mark(marks, content.start // page_size, repr(content).encode())
+    # State files hold these digests, so what goes into them must stay as it is.
+    marked = [(content.start, hashlib.sha256(content.spelled()).digest()) for content in checked_contents]
     for span in checked_spans:
         # The page in which a span begins has seen all of it, so its key covers the tokens of later pages too.
-        inside = [each for each in checked_contents if each.start < span.end and span.start < each.end]
-        _mark(
-            marks, span.start // page_size, repr((span, inside)).encode() + token_ids[span.start : span.end].tobytes()
-        )
+        inside = [each.spelled() for each in checked_contents if each.start < span.end and span.start < each.end]
+        seen = b"span %d %d " % span + token_ids[span.start : span.end].tobytes() + b"".join(inside)
+        marked.append((span.start, hashlib.sha256(seen).digest()))
     ends = [each.end for each in checked_contents] + [each.end for each in checked_spans]
-    return Prompt(length, root, marks, checked_spans, max(ends, default=0))
+    return Prompt.of(length, root, tuple(marked), checked_spans, max(ends, default=0), page_size)
 
 
 def root_of(namespace: object) -> bytes:
     """The digest from which the keys of a namespace's pages start."""
     return _digest(namespace, "namespace")
-
-
-def _mark(marks: dict[int, bytes], index: int, description: bytes) -> None:
-    marks[index] = marks.get(index, b"") + hashlib.sha256(description).digest()
 
 
 def _read_contents(contents: Contents | None, length: int) -> list[_Content]:

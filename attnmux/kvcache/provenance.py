@@ -4,14 +4,24 @@ A layer's keys depend on what every layer before it saw. So a page is identified
 that each layer followed. This file holds only values; `publishing.py` applies them to requests.
 """
 
-from collections.abc import Hashable, Sequence
+import hashlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
+
+from pydantic import BaseModel
 
 from attnmux.arrays import Ints
 from attnmux.limits import MAX_POSITION
 from attnmux.parallel.mapping import StarConfig
+
+_LONGEST_SPELLING = 200
+
+
+class SpelledDetails(tuple[tuple[str, str], ...]):
+    """A rule's details as sorted pairs of a name and a text, which mean the same in another process."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +36,11 @@ class Rule:
         star: Star attention's block and anchor sizes.
         details: All else that changes results, such as scales, the soft cap, biases, RoPE and a plug-in's options.
             It must leave out what doesn't: the backend, graphs, the input type, and the phase of an MLA layer, whose
-            context and generation layers continue each other's pages.
+            context and generation layers continue each other's pages. It is a tuple of (name, value) pairs. State files
+            leave out a value of None, False or 1.0, so a new detail must have one of those where it has no effect.
         publishes: Whether a token's result depends only on the tokens before it, so that its page may be reused.
         publishes_paths: Whether, under a custom mask, a path of a tree gets what the causal mask would give it.
+        publishes_decode: Whether `publishes` also holds for a row of one token, which sparse decode approximates.
     """
 
     mask: str = "causal"
@@ -36,9 +48,18 @@ class Rule:
     chunk: int | None = None
     sink_tokens: int = 0
     star: StarConfig | None = None
-    details: Hashable = field(default=None, hash=False)  # Hashing them would slow a step down.
+    details: tuple[tuple[str, object], ...] = field(default=(), hash=False)  # Hashing them would slow a step down.
     publishes: bool = False
     publishes_paths: bool = False
+    publishes_decode: bool = True
+
+    @cached_property
+    def spelled_details(self) -> SpelledDetails:
+        """The details that have an effect, as text."""
+        if isinstance(self.details, SpelledDetails):
+            return self.details
+        texts = {name: _spell(value) for name, value in self.details}
+        return SpelledDetails(sorted(pair for pair in texts.items() if pair[1] not in ("None", "False", "1.0")))
 
     def along_a_path(self) -> "Rule":
         """The rule that one path of a tree follows: a tree's custom mask is the causal mask along each path."""
@@ -48,8 +69,12 @@ class Rule:
 
     def agreed_length(self, other: "Rule") -> int:
         """The most leading tokens of a request for which both rules give the same results."""
-        if self.mask != other.mask or self.details != other.details:
+        if self.mask != other.mask:
             return 0
+        if self.details != other.details:
+            one_is_loaded = isinstance(self.details, SpelledDetails) or isinstance(other.details, SpelledDetails)
+            if not one_is_loaded or self.spelled_details != other.spelled_details:
+                return 0
         # A window, a chunk or a Star block hides nothing from the tokens that fit within it.
         sizes: list[int | None] = []
         if self.window != other.window or self.sink_tokens != other.sink_tokens:
@@ -72,6 +97,23 @@ class Rule:
         if self.star:
             words.append(f"Star blocks of {self.star.block_size} with an anchor of {self.star.cp_anchor_size}")
         return ", ".join(words)
+
+
+def _spell(value: object) -> str:
+    """A text for a detail. It omits a configuration's defaults, so that a new field does not change it."""
+    if isinstance(value, BaseModel):
+        text = json.dumps(value.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+    elif isinstance(value, tuple):
+        text = f"({', '.join(map(_spell, value))})"
+    elif isinstance(value, frozenset):
+        text = _spell(tuple(sorted(map(_spell, value))))
+    elif isinstance(value, type):
+        text = value.__qualname__
+    else:
+        text = repr(value)
+    if len(text) > _LONGEST_SPELLING:
+        return f"{text[: _LONGEST_SPELLING // 2]}... ({hashlib.sha256(text.encode()).hexdigest()})"
+    return text
 
 
 @dataclass(frozen=True, eq=False)

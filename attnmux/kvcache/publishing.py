@@ -27,6 +27,7 @@ class _Verdict(NamedTuple):
 
     provenance: Provenance
     is_tree: bool  # If so, the provenance holds only for a path that `keep_path` picks.
+    fewest_tokens: int = 1  # that a row must have gained to be trusted
 
 
 class _JudgedRows(NamedTuple):
@@ -132,7 +133,7 @@ class Publisher:
         """Picks the requests whose new tokens continue their trusted ones."""
         ledger = self._ledger
         before = ledger.tokens[records]
-        continues = (ledger.trusted[records] == before) & (after > before)
+        continues = (ledger.trusted[records] == before) & (after - before >= verdict.fewest_tokens)
         earlier = ledger.provenance[records]
         for i in (continues & (earlier != verdict.provenance)).nonzero()[0]:
             continues[i] = before[i] == 0 or before[i] <= agreed_length(earlier[i], verdict.provenance)
@@ -176,9 +177,14 @@ def _verdict(calls: frozenset[tuple[int, Rule]], layers: frozenset[int], star: S
         is_tree = True
     else:
         return None
-    # Without its flags, a tree's rule along a path equals the rule of a causal step.
-    plain = {layer: replace(rule.along_a_path(), publishes=False, publishes_paths=False) for layer, rule in calls}
-    return _Verdict(_provenance(frozenset(plain.items())), is_tree)
+    plain = {layer: _without_flags(rule) for layer, rule in calls}
+    fewest_tokens = 1 if all(rule.publishes_decode for rule in rules.values()) else 2
+    return _Verdict(_provenance(frozenset(plain.items())), is_tree, fewest_tokens)
+
+
+def _without_flags(rule: Rule) -> Rule:
+    """Without its flags, a tree's rule along a path equals the rule of a causal step."""
+    return replace(rule.along_a_path(), publishes=False, publishes_paths=False, publishes_decode=True)
 
 
 @lru_cache(maxsize=256)

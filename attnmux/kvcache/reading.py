@@ -151,6 +151,8 @@ class CacheReading:
         if (cached + new).max(initial=0) > self.max_seq_len:
             return False
         slots = self._ledger.slots[requests.records] + new
+        if self._ledger.stripes is not None:
+            slots = self._ledger.slots_for(cached + new)
         placement = placement_of(self.mapping)
         if placement is not None:
             slots += placement.empty_slots_ahead(cached, self.tokens_per_block)
@@ -159,6 +161,7 @@ class CacheReading:
     def stats(self) -> CacheStats:
         """Returns the counts of requests, pages, evictions, reused tokens and slots of state."""
         pools = [group.pool for group in self._groups(None)]
+        hosts = [pool.host for pool in pools if pool.host is not None]
         stats = CacheStats(
             num_requests=len(self._ledger.records),
             num_swapped=len(self._ledger.swapped),
@@ -169,6 +172,9 @@ class CacheReading:
             evictions=sum(pool.evictions for pool in pools),
             admitted_tokens=self._prefixes.admitted_tokens,
             reused_tokens=self._prefixes.reused_tokens,
+            total_host_pages=sum(host.pool.size for host in hosts),
+            host_pages=sum(len(host.pool.published) for host in hosts),
+            restored_pages=sum(host.num_restored for host in hosts),
         )
         states = self._ledger.states
         if states is None:

@@ -45,6 +45,11 @@ def keep_path(
             f"accepted={path.tolist()} skips a draft, but recurrent state has seen the drafts in a row: "
             "keep only the first of them"
         )
+    if ledger.stripes is not None and num_unmoved < len(path):
+        raise UnsupportedError(
+            f"accepted={path.tolist()} skips a draft, so tokens would have to move between ranks: "
+            "keep only the first of them"
+        )
     shorten = _shortening(ledger, record, count - len(path))
     # After causal steps, a token that moves has seen one that is dropped, so only the unmoved ones stay trusted.
     in_one_tree = _lies_in_one_tree(ledger, record, start, unmoved_end)
@@ -120,7 +125,9 @@ def _shortening(ledger: Ledger, record: int, count: int) -> Callable[[], None]:
     """
     tokens = int(ledger.tokens[record]) - count
     slots = int(ledger.slots[record])
-    if not ledger.remote_tail[record]:
+    if ledger.stripes is not None:
+        slots = int(ledger.stripes.count_before(tokens))
+    elif not ledger.remote_tail[record]:
         slots -= count
     states = ledger.states
     if states is not None:

@@ -71,11 +71,6 @@ class StateTable:
         """Lets go of a record's slots. It is safe to repeat."""
         self.assign(record, np.full(self.reach + 1, ZERO_SLOT))
 
-    def resume(self, record: int, snapshot: int) -> None:
-        """Starts a new record from a published slot."""
-        self.pool.retain(np.array([snapshot]))
-        self.histories[record, 0] = snapshot
-
     def reaches(self, record: int, count: int) -> bool:
         """Whether a record still has its state from so many tokens ago."""
         return count <= self.reach and bool(self.histories[record, count] != ZERO_SLOT)

@@ -20,6 +20,9 @@ class CacheStats:
         total_state_slots: The slots of recurrent state, or 0 if the cache has none.
         free_state_slots: Those that a step could take, idle snapshots included.
         state_snapshots: The states from which a prompt could resume.
+        total_host_pages: The size of the host tier, or 0 if there is none.
+        host_pages: The pages whose copies it holds.
+        restored_pages: The pages that hits have brought back from it so far.
     """
 
     num_requests: int
@@ -34,6 +37,9 @@ class CacheStats:
     total_state_slots: int = 0
     free_state_slots: int = 0
     state_snapshots: int = 0
+    total_host_pages: int = 0
+    host_pages: int = 0
+    restored_pages: int = 0
 
     @property
     def usage(self) -> float:

@@ -16,6 +16,7 @@ from attnmux.kvcache.tables import PageTables
 
 CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORD_BYTES = 8
 _MOST_UNPADDED_CHANGES = 32
 _MOST_SUMMARISED_ELEMENTS = 2**23  # at once, which bounds the scratch memory
 STATES = -1  # stands for the recurrent state where a method takes a layer group
@@ -110,6 +111,16 @@ def unquantised(dtype: torch.dtype) -> torch.dtype:
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same bits as integers, since FP8 lacks indexing kernels."""
     return tensor.view(_INTEGER_OF_SIZE.get(tensor.element_size(), tensor.dtype))
+
+
+def as_words(tensor: torch.Tensor, num_indexed: int) -> torch.Tensor:
+    """The same bits as wide integers, which are copied faster. The leading axes that get indexed stay as they are."""
+    per_word = _WORD_BYTES // tensor.element_size()
+    if tensor.ndim > num_indexed and per_word > 1 and tensor.stride(-1) == 1:
+        counts = (tensor.shape[-1], int(tensor.storage_offset()), *tensor.stride()[:-1])
+        if gcd(*counts) % per_word == 0 and tensor.data_ptr() % _WORD_BYTES == 0:
+            return tensor.view(torch.int64)
+    return as_integers(tensor)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -222,6 +233,20 @@ class Storage:
                         keys = as_integers(layer.k)[part].view(layer.k.dtype)
                         layer.summaries[part] = keys.float().mean(1).to(layer.summaries.dtype)
 
+    def clear(self, group: int, pages: Ints) -> None:
+        """Sets some pages to zero."""
+        self.streams.enter()
+        index = upload(pages.astype(np.int64), self.device)
+        with torch.inference_mode():
+            for stack in self._stacks[group]:
+                stack.index_fill_(1, index, 0)
+
+    def stacks(self, group: int) -> list[torch.Tensor]:
+        """All that a layer group keeps for its pages, or all the tensors of state, as `[any, pages, ...]` tensors."""
+        if group == STATES:
+            return [as_integers(tensor)[None] for layer in self.states for tensor in layer.values()]
+        return self._stacks[group] + self._summaries[group]
+
     def save(self, group: int, pages: Ints) -> list[torch.Tensor]:
         """Copies pages to the host, after the work already queued and before any that is queued later."""
         self.streams.enter()
@@ -300,6 +325,4 @@ class Storage:
 
     def _pools(self, group: int) -> list[torch.Tensor]:
         """All that each layer of a group keeps for a page, or all the tensors of state."""
-        if group == STATES:
-            return [as_integers(tensor) for layer in self.states for tensor in layer.values()]
-        return [pool for stack in self._stacks[group] + self._summaries[group] for pool in stack]
+        return [pool for stack in self.stacks(group) for pool in stack]

@@ -81,7 +81,7 @@ def _take_new_pages(ledger: Ledger, prefixes: PrefixIndex, request_id: RequestId
     if trail is None or _has_begun(ledger, record):
         return
     key = trail.next_key()
-    if all(group.window or key in group.pool.published for group in ledger.groups):
+    if all(group.window or key in group.pool.published or group.pool.find_on_host(key) for group in ledger.groups):
         hit = prefixes.match(trail)
         if hit.length > ledger.tokens[record]:
             hit.trail.awaited = None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from attnmux.arrays import Ints, ceil_div
 from attnmux.errors import InvalidInputError
@@ -12,6 +13,7 @@ from attnmux.kvcache import windows
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.ledger import STEPPING, SWAPPED, Ledger, not_ready
 from attnmux.kvcache.provenance import Provenance, Rule
+from attnmux.kvcache.saved_rules import LoadedProvenance
 from attnmux.kvcache.storage import Send, Storage
 from attnmux.kvcache.tables import RELEASED
 
@@ -46,7 +48,7 @@ class TrackedTable(PageTable):
 
 
 class ReusedPrefix(NamedTuple):
-    """A row that continues straight from tokens which it got from the prefix cache."""
+    """A row that continues straight from tokens which it got from the prefix cache, or from `load`."""
 
     row: int
     length: int
@@ -54,6 +56,9 @@ class ReusedPrefix(NamedTuple):
 
     def check(self, layer_idx: int, rule: Rule) -> None:
         """Raises InvalidInputError unless a layer with this rule would have computed the same prefix."""
+        if isinstance(self.provenance, LoadedProvenance):
+            self.provenance.check(self.row, layer_idx, rule)
+            return
         written = self.provenance.rules.get(layer_idx)
         if written is None:
             if layer_idx > max(self.provenance.rules):  # It stores nothing, and shapes no layer that does.
@@ -135,11 +140,12 @@ class RequestTables:
             cached: Each row's tokens before the step, padding rows included.
         """
         ledger = self._ledger
-        if not ledger.trails:  # Only admitted requests reuse anything.
-            return []
-        reused = ledger.reused[self._records]
-        rows = (reused >= np.maximum(cached, 1)).nonzero()[0]
-        return [ReusedPrefix(row, int(reused[row]), ledger.provenance[self._records[row]]) for row in rows.tolist()]
+        found = []
+        if ledger.trails:  # Only admitted requests reuse anything.
+            found += self._starting_from(ledger.reused, ledger.provenance, cached)
+        if ledger.has_loaded:
+            found += self._starting_from(ledger.loaded, ledger.loaded_provenance, cached)
+        return found
 
     def check_explicit(self, cached: Ints, slots: Ints, write_rows: Ints | slice, write_slots: Ints) -> None:
         """Checks for an explicit `prepare()` what a transaction makes sure of by itself.
@@ -173,6 +179,12 @@ class RequestTables:
                 ledger.distrust_from(self._records[row], cached[row])
         if np.count_nonzero(states):  # Another metadata's step is open, and would vouch for what this one writes.
             ledger.stop_publishing(records[states == STEPPING])
+
+    def _starting_from(self, lengths: Ints, provenances: NDArray[np.object_], cached: Ints) -> list[ReusedPrefix]:
+        """The rows that have no tokens but the leading ones which these columns of the ledger describe."""
+        leading = lengths[self._records]
+        rows = (leading >= np.maximum(cached, 1)).nonzero()[0]
+        return [ReusedPrefix(row, int(leading[row]), provenances[self._records[row]]) for row in rows.tolist()]
 
     def _joints(self) -> frozenset[int]:
         return self._ledger.joints_of(self._records)

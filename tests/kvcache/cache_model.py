@@ -49,7 +49,7 @@ class Request:
     peak: int = 0  # the greatest length at which a window may have released pages
     swapped: bool = False
     reused: int = 0
-    hit_weights: int | None = 0  # with which the reused tokens were computed; None once beams have traded tokens
+    hit_weights: int | None = 0  # with which the reused tokens were computed; None after a load or a trade of tokens
 
     def append(self, tokens, way):
         for token in tokens:
@@ -181,7 +181,7 @@ class CheckedCalls:
         try:
             run()
         except attnmux.InvalidInputError as error:
-            assert "reused prefix" in str(error) and not all(verdicts)
+            assert ("reused prefix" in str(error) or "was loaded" in str(error)) and not all(verdicts)
             return True
         assert False not in verdicts or 0 not in way.layers
         return False
@@ -222,6 +222,9 @@ class CheckedCalls:
             assert len(pages) == -(-len(keys) // self.page)
             page = np.array(pages, int)[t // self.page]
             held = page >= 0
+            ledger = self.cache._ledger
+            start, end = ledger.groups[self.cache.core.layout(layer).group].holes.get(ledger.records[name], (0, 0))
+            held[start:end] = False
             assert held[(t < self.sinks) | (t > len(keys) - (window or 10**6))].all()
             expected = np.array([key[layer] or 0 for key in keys])
             held &= expected != 0  # What a skipped layer holds is anyone's guess.

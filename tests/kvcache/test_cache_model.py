@@ -37,17 +37,13 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
         page=st.sampled_from([2, 3, 4, 1]),
         tokens=st.sampled_from([48, 24]),
         state=st.sampled_from([None, None, "with checkpoints", "with checkpoints", "without"]),
+        host_bytes=st.sampled_from([None, 400, 4000]),
     )
-    def build(self, reuse, windows, sinks, max_rewind, page, tokens, state):
+    def build(self, reuse, windows, sinks, max_rewind, page, tokens, state, host_bytes):
         options = {"max_attention_window": windows, "sink_token_length": sinks, "max_rewind_tokens": max_rewind}
-        config = attnmux.KvCacheConfig(
-            max_tokens=tokens, enable_block_reuse=reuse, max_state_slots=tokens // 6 * (max_rewind + 1), **options
-        )
-        shape = {"num_layers": LAYERS, "num_kv_heads": 1, "head_dim": 1, "tokens_per_block": page}
-        state_shapes = [{"hash": ((), torch.int64)} if state else None]
-        self.cache = attnmux.KVCacheManager(
-            config, **shape, dtype=torch.float32, device="cpu", state_shapes=state_shapes
-        )
+        self.options = {"enable_block_reuse": reuse, "host_cache_size": host_bytes if reuse else None, **options}
+        self.state_shapes = [{"hash": ((), torch.int64)} if state else None]
+        self.cache = self.make_cache(page, max_tokens=tokens, max_state_slots=tokens // 6 * (max_rewind + 1))
         self.states = self.cache.get_state_buffers(0)["hash"].numpy() if state else None
         self.writes_checkpoints = state == "with checkpoints"
         self.reuse, self.windows, self.sinks, self.max_rewind, self.page = reuse, windows, sinks, max_rewind, page
@@ -62,6 +58,13 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
         self.published = set()  # the keys of the tokens that a committed step has written since the last reset
         self.lines_to_interrupt = None
         self.admit(np.random.default_rng(0), None, prefill=True)
+
+    def make_cache(self, page, **sizes):
+        shape = {"num_layers": LAYERS, "num_kv_heads": 1, "head_dim": 1, "tokens_per_block": page}
+        config = attnmux.KvCacheConfig(**self.options | sizes)
+        return attnmux.KVCacheManager(
+            config, **shape, dtype=torch.float32, device="cpu", state_shapes=self.state_shapes
+        )
 
     has_ready = precondition(lambda self: self.ready())
     has_room = precondition(lambda self: len(self.requests) < 6)
@@ -341,6 +344,21 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
             self.call(lambda: self.cache.swap_out(name))
             self.requests[name].swapped = True
 
+    @precondition(lambda self: self.ready() and len(self.requests) < 7)
+    @rule(rng=seeds, page=st.sampled_from([1, 2, 5]), lazy=st.booleans())
+    def export_and_load(self, rng, page, lazy):
+        """A request comes back under a new id, by way of a cache with another page size."""
+        (name,) = self.pick(rng)
+        other = self.make_cache(page, max_tokens=1000, max_state_slots=8, host_cache_size=None)
+        other.load(0, self.cache.export(name, lazy=lazy))
+        other.check_integrity()
+        state = other.export(0, lazy=lazy)
+        if self.attempt(lambda: self.cache.load(self.count + 1, state)):
+            request = self.requests[self.add(self.requests[name].copy())]
+            request.reused, request.hit_weights = len(request.tokens), None
+            if rng.random() < 0.5:
+                self.drop(name)
+
     @rule()
     def evict(self):
         """Takes and spoils every page that the fullest pool calls free."""
@@ -391,12 +409,16 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
             assert stats.used_pages == 0 and stats.free_state_slots == stats.total_state_slots
 
 
-@pytest.mark.parametrize(("page", "state"), [(2, None), (3, None), (2, "with checkpoints")])
+@pytest.mark.parametrize(
+    ("page", "state", "host_bytes"), [(2, None, None), (3, None, 900), (2, "with checkpoints", 4000)]
+)
 @pytest.mark.parametrize("windows", [(None, None), (6, None), (4, 3)])
-def test_a_busy_prefix_cache(windows, page, state):
+def test_a_busy_prefix_cache(windows, page, state, host_bytes):
     """Hypothesis leaves out many rules in each run, so its requests seldom meet in the index. These always do."""
     machine, rng = CacheMachine(), np.random.default_rng(page)
-    machine.build(reuse=True, windows=windows, sinks=0, max_rewind=16, page=page, tokens=96, state=state)
+    machine.build(
+        reuse=True, windows=windows, sinks=0, max_rewind=16, page=page, tokens=96, state=state, host_bytes=host_bytes
+    )
     for _ in range(40):
         machine.serve_prompts(rng)
         machine.serve_a_draft(rng)
@@ -405,6 +427,9 @@ def test_a_busy_prefix_cache(windows, page, state):
     for _ in range(30):
         machine.serve_together(rng)
         machine.serve_media(rng)
+        if host_bytes and rng.random() < 0.3:
+            machine.evict()
+    assert (machine.cache.stats().restored_pages > 0) == bool(host_bytes)
     assert machine.num_caught_up > 10 and machine.hits_past_media > 3
     machine.teardown()
 

@@ -1,0 +1,104 @@
+"""The layers' rules in a form that outlives a process, and the check that a loaded request continues under them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from attnmux.configs.base import Config, PositiveSize, Size
+from attnmux.errors import InvalidInputError
+from attnmux.kvcache.provenance import Provenance, Rule, SpelledDetails
+from attnmux.parallel.mapping import StarConfig
+
+_VISIBILITY = frozenset(["attention_mask", "attention_window_size", "attention_chunk_size", "sink_token_length"])
+# A layer is built with these details, whereas it may get the others anew with each call.
+_OF_THE_LAYER = frozenset(["k_scale", "v_scale", "pos_embd_params", "softmax_scale", "logits_soft_cap"])
+
+
+class LayerRule(Config):
+    """A `Rule` whose details are spelled out. Star's sizes are left to the cache's mapping.
+
+    Args:
+        varied: The names of what is unknown, because the layer has run in several ways in the cache.
+    """
+
+    mask: str
+    window: PositiveSize | None
+    chunk: PositiveSize | None
+    sink_tokens: Size
+    details: dict[str, str]
+    varied: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, rules: Collection[Rule]) -> Self:
+        """What these rules of one layer have in common."""
+        # A tree's mask stands in for whatever the layer sees otherwise, so it tells that only if no other rule does.
+        rule = min(rules, key=lambda each: each.mask == "custom")
+        first = cls(rule.mask, rule.window, rule.chunk, rule.sink_tokens, dict(rule.spelled_details))
+        varied = {name for other in rules for name in first.differences(other)}
+        if rule.mask == "custom":
+            varied |= _VISIBILITY
+        return first.model_copy(update={"varied": tuple(sorted(varied))})
+
+    def as_rule(self, star: StarConfig | None) -> Rule:
+        """The rule as a provenance has it."""
+        details = SpelledDetails(sorted(self.details.items()))
+        return Rule(
+            mask=self.mask,
+            window=self.window,
+            chunk=self.chunk,
+            sink_tokens=self.sink_tokens,
+            star=star,
+            details=details,
+        )
+
+    def differences(self, rule: Rule) -> dict[str, str]:
+        """Words each way in which a rule is known to differ from this one, by the name of what differs."""
+        saved = _facts(self.as_rule(None))
+        given = _facts(rule)
+        names = (saved.keys() | given.keys()) - set(self.varied)
+        if rule.mask == "custom":
+            names -= _VISIBILITY
+        return {
+            name: f"{name} was {saved.get(name, 'the default')}, but here it is {given.get(name, 'the default')}"
+            for name in sorted(names)
+            if saved.get(name) != given.get(name)
+        }
+
+    def check_layer(self, layer_idx: int, rules_seen: Collection[Rule]) -> None:
+        """Raises InvalidInputError if every layer that has run at this index was built otherwise."""
+        problems = []
+        for rule in rules_seen:
+            found = [problem for name, problem in self.differences(rule).items() if name in _OF_THE_LAYER]
+            if not found:
+                return
+            problems = found
+        if problems:
+            raise InvalidInputError(f"this state comes from another layer {layer_idx}: its {problems[0]}")
+
+
+def _facts(rule: Rule) -> dict[str, object]:
+    """Everything about a rule that is compared, under the names that a user knows."""
+    return {
+        **dict(rule.spelled_details),
+        "attention_mask": str(rule.mask),
+        "attention_window_size": rule.window,
+        "attention_chunk_size": rule.chunk,
+        "sink_token_length": rule.sink_tokens,
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedProvenance(Provenance):
+    """What a loaded request's description says of its tokens. That may be less than the prefix cache needs."""
+
+    saved: dict[int, LayerRule]
+
+    def check(self, row: int, layer_idx: int, rule: Rule) -> None:
+        """Raises InvalidInputError if a layer with this rule is known not to have computed the request's keys."""
+        if layer_idx not in self.saved:
+            return
+        problems = list(self.saved[layer_idx].differences(rule).values())
+        if problems:
+            raise InvalidInputError(
+                f"row {row} was loaded from a state that another rule computed: in layer {layer_idx}, {problems[0]}"
+            )
