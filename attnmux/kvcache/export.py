@@ -12,7 +12,7 @@ from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.ledger import READY
 from attnmux.kvcache.request_state import TOKEN_IDS, RequestState
-from attnmux.kvcache.saved_rules import LayerRule
+from attnmux.kvcache.saved_rules import LayerRule, common_rule
 from attnmux.kvcache.states import ZERO_SLOT
 from attnmux.kvcache.trail import Trail
 from attnmux.kvcache.transfer import CacheParts, StoredTokens, find_places
@@ -85,7 +85,7 @@ def _describe(cache: CacheParts, record: int) -> StateDescription:
     if ledger.states is not None:
         state_ages = (ledger.states.histories[record] != ZERO_SLOT).nonzero()[0].tolist()
     return StateDescription(
-        format=cache.format(),
+        format=cache.format,
         num_tokens=num_tokens,
         num_stored=stored.total,
         context_len=context_len,
@@ -130,10 +130,13 @@ def _rules(cache: CacheParts, record: int, trusted: bool) -> dict[int, LayerRule
     if not ledger.tokens[record]:
         return {}
     if trusted:
-        return {layer_idx: LayerRule.of([rule]) for layer_idx, rule in sorted(ledger.provenance[record].rules.items())}
+        return {
+            layer_idx: common_rule(frozenset([rule]))
+            for layer_idx, rule in sorted(ledger.provenance[record].rules.items())
+        }
     if ledger.loaded[record] >= ledger.tokens[record]:
         return dict(ledger.loaded_provenance[record].saved)
-    return {layer_idx: LayerRule.of(rules) for layer_idx, rules in sorted(cache.rules_seen.items())}
+    return {layer_idx: common_rule(frozenset(rules)) for layer_idx, rules in sorted(cache.rules_seen.items())}
 
 
 def _describe_prompt(trail: Trail) -> PromptDescription:

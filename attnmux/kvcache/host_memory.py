@@ -53,7 +53,6 @@ class HostMemory:
     def __init__(self, stacks: list[torch.Tensor], num_pages: int, streams: StreamOrder, device: torch.device) -> None:
         self._starts: list[int] = _bounds(stacks).tolist()
         self._page_bytes = self._starts[-1]
-        self._by_page = [as_words(stack, 2).transpose(0, 1) for stack in stacks]
         self._streams = streams
         self._device = device
         self.batch_size = max(_BATCH_BYTES // max(self._page_bytes, 1), 1)
@@ -62,6 +61,7 @@ class HostMemory:
         self._in_flight: deque[_InFlight] = deque()
         self._blocks = []
         with torch.inference_mode(False):
+            self._by_page = [as_words(stack, 2).transpose(0, 1) for stack in stacks]
             for first in range(0, num_pages, self._block_size):
                 shape = (min(self._block_size, num_pages - first), self._page_bytes)
                 self._blocks.append(
@@ -103,8 +103,9 @@ class HostMemory:
         for on_host, on_device in self._runs(host_pages[order], packed):
             on_device.copy_(on_host, non_blocking=True)
         index = upload(pages[order].astype(np.int64), self._device)
-        for pool, part in self._parts(packed):
-            pool[index] = part
+        with torch.inference_mode():
+            for pool, part in self._parts(packed):
+                pool[index] = part
 
     def release(self) -> None:
         """Lets go of all tensors."""

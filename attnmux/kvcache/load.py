@@ -67,7 +67,7 @@ def load(cache: CacheParts, request_id: RequestId, state: RequestState) -> None:
 
 
 def _check_fits(cache: CacheParts, description: StateDescription) -> None:
-    own_format = cache.format()
+    own_format = cache.format
     if description.format != own_format:
         problem = _first_difference("", description.format.model_dump(mode="json"), own_format.model_dump(mode="json"))
         raise InvalidInputError(f"this state comes from another kind of cache: {problem}")

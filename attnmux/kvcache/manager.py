@@ -283,7 +283,7 @@ class KVCacheManager(PrefixReuse):
         Returns:
             What `load` takes, in this cache or another.
         """
-        return export.export(self._parts(), request_id, lazy)
+        return export.export(self._parts, request_id, lazy)
 
     def load(self, request_id: RequestId, state: RequestState) -> None:
         """Creates a request from an exported state, without waiting for the GPU. Its pages join the prefix cache.
@@ -305,7 +305,7 @@ class KVCacheManager(PrefixReuse):
         if state.num_tokens > self.max_seq_len:
             raise InvalidInputError(f"this state has {state.num_tokens} tokens, past max_seq_len={self.max_seq_len}")
         self.core.warn_of_two_allocators()
-        load.load(self._parts(), checked_id, state)
+        load.load(self._parts, checked_id, state)
 
     def free(self, request_id: RequestId) -> None:
         """Ends a request. Its published pages stay reusable until they are evicted.
@@ -345,10 +345,6 @@ class KVCacheManager(PrefixReuse):
         self.max_seq_len = MAX_POSITION if max_seq_len is None else as_int(max_seq_len, "max_seq_len", 1)
         self.max_batch_size = MAX_ROWS if max_batch_size is None else as_int(max_batch_size, "max_batch_size", 1)
 
-    def _parts(self) -> CacheParts:
-        mapping = self.mapping or Mapping()
-        return CacheParts(self._ledger, self._storage, self._prefixes, self.cache_type, mapping, self.core.rules_seen)
-
     def _head_dims(self, head_dim: sizing.ByLayer, v_head_dim: sizing.ByLayer | None) -> dict[str, sizing.ByLayer]:
         """The sizes of what the cache stores for a head, by the names of their arguments."""
         if self.cache_type != CacheType.SELFKONLY:
@@ -373,3 +369,5 @@ class KVCacheManager(PrefixReuse):
         if self.config.host_cache_size and self._prefixes.enabled:
             add_host_tier(self._ledger, storage, self.config.host_cache_size)
         self.core = CacheCore(self._ledger, storage, self._prefixes, self.mapping, self.max_seq_len)
+        mapping = self.mapping or Mapping()
+        self._parts = CacheParts(self._ledger, storage, self._prefixes, self.cache_type, mapping, self.core.rules_seen)

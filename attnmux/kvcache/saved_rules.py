@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from functools import lru_cache
 
 from attnmux.configs.base import Config, PositiveSize, Size
 from attnmux.errors import InvalidInputError
@@ -28,17 +28,6 @@ class LayerRule(Config):
     details: dict[str, str]
     varied: tuple[str, ...] = ()
 
-    @classmethod
-    def of(cls, rules: Collection[Rule]) -> Self:
-        """What these rules of one layer have in common."""
-        # A tree's mask stands in for whatever the layer sees otherwise, so it tells that only if no other rule does.
-        rule = min(rules, key=lambda each: each.mask == "custom")
-        first = cls(rule.mask, rule.window, rule.chunk, rule.sink_tokens, dict(rule.spelled_details))
-        varied = {name for other in rules for name in first.differences(other)}
-        if rule.mask == "custom":
-            varied |= _VISIBILITY
-        return first.model_copy(update={"varied": tuple(sorted(varied))})
-
     def as_rule(self, star: StarConfig | None) -> Rule:
         """The rule as a provenance has it."""
         details = SpelledDetails(sorted(self.details.items()))
@@ -53,8 +42,10 @@ class LayerRule(Config):
 
     def differences(self, rule: Rule) -> dict[str, str]:
         """Words each way in which a rule is known to differ from this one, by the name of what differs."""
-        saved = _facts(self.as_rule(None))
-        given = _facts(rule)
+        saved = _facts(self, self.details)
+        given = _facts(rule, dict(rule.spelled_details))
+        if saved == given:
+            return {}
         names = (saved.keys() | given.keys()) - set(self.varied)
         if rule.mask == "custom":
             names -= _VISIBILITY
@@ -76,10 +67,22 @@ class LayerRule(Config):
             raise InvalidInputError(f"this state comes from another layer {layer_idx}: its {problems[0]}")
 
 
-def _facts(rule: Rule) -> dict[str, object]:
+@lru_cache(maxsize=256)
+def common_rule(rules: frozenset[Rule]) -> LayerRule:
+    """What these rules of one layer have in common."""
+    # A tree's mask stands in for whatever the layer sees otherwise, so it tells that only if no other rule does.
+    rule = min(rules, key=lambda each: each.mask == "custom")
+    first = LayerRule(rule.mask, rule.window, rule.chunk, rule.sink_tokens, dict(rule.spelled_details))
+    varied = {name for other in rules for name in first.differences(other)}
+    if rule.mask == "custom":
+        varied |= _VISIBILITY
+    return first.model_copy(update={"varied": tuple(sorted(varied))})
+
+
+def _facts(rule: Rule | LayerRule, details: dict[str, str]) -> dict[str, object]:
     """Everything about a rule that is compared, under the names that a user knows."""
     return {
-        **dict(rule.spelled_details),
+        **details,
         "attention_mask": str(rule.mask),
         "attention_window_size": rule.window,
         "attention_chunk_size": rule.chunk,

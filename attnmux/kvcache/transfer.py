@@ -1,5 +1,7 @@
 """What exporting and loading have in common: a cache's format, and where it keeps each row of a request's tensors."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,8 @@ from attnmux.parallel.mapping import Mapping
 from attnmux.parallel.placement import Share
 
 
-class CacheParts(NamedTuple):
+@dataclass(frozen=True)
+class CacheParts:
     """The cache that a request leaves or enters."""
 
     ledger: Ledger
@@ -29,6 +32,7 @@ class CacheParts(NamedTuple):
     mapping: Mapping
     rules_seen: dict[int, set[Rule]]
 
+    @cached_property
     def format(self) -> CacheFormat:
         """What another cache must have in common with this one."""
         mapping = self.mapping

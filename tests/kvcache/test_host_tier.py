@@ -1,5 +1,8 @@
 """Evicted pages move to host memory, and come back on a hit."""
 
+import itertools
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ import attnmux
 from attnmux.kvcache import host_memory
 from tests.helpers import BACKENDS, Bench, make_cache
 from tests.kvcache import test_state
+from tests.kvcache.interrupts import Interrupt, interrupt_after
 from tests.kvcache.test_core import OTHER, PROMPT, FakeProof, step
 
 PAGE_BYTES = 2 * 4 * 2 * 8 * 4  # of `make_cache`
@@ -113,3 +117,50 @@ def test_a_tier_that_cannot_work_is_refused():
         make_cache(host_cache_size=10**6)
     with pytest.raises(attnmux.InvalidInputError, match=f"no room for a page of each pool; {PAGE_BYTES} would"):
         make_cache(enable_block_reuse=True, host_cache_size=PAGE_BYTES - 1)
+
+
+def test_a_cache_that_was_built_in_inference_mode_works_outside_it():
+    with torch.inference_mode():
+        cache = tiered()
+        serve(cache, PROMPT)
+        evict_all(cache)
+    assert serve(cache, OTHER) == 0 and serve(cache, PROMPT) == 12
+
+
+def with_two_prompts():
+    """One is on the host and the other fills the device. Each page's keys name its prompt and its index."""
+    cache = tiered()
+    for prompt in PROMPT, OTHER:
+        cache.admit(0, prompt)
+        step(cache, [0], 13)
+        for index, page in enumerate(cache.get_batch_cache_indices([0])[0]):
+            cache.get_buffers(0)[page] = prompt[0] + index
+        state = cache.export(0)
+        cache.free(0)
+    return cache, state
+
+
+CALLS = {
+    "admit": lambda cache, state: cache.admit("new", PROMPT),
+    "load": lambda cache, state: cache.load("new", state),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("torch_modes_restored")
+@pytest.mark.parametrize("call", CALLS)
+def test_an_interrupt_leaves_no_page_under_a_wrong_key(call):
+    for num_lines in itertools.count():
+        cache, state = with_two_prompts()
+        with suppress(Interrupt), interrupt_after(num_lines):
+            CALLS[call](cache, state)
+            break
+        cache.check_integrity()
+        if "new" in cache:
+            assert cache.num_tokens("new") == {"admit": 12, "load": 13}[call]
+            cache.free("new")
+        for prompt in PROMPT, OTHER:
+            assert cache.admit(0, prompt) == 12, num_lines
+            pages = cache.get_buffers(0)[cache.get_batch_cache_indices([0])[0]].flatten(1)
+            assert (pages == prompt[0] + torch.arange(3)[:, None]).all()
+            cache.free(0)
