@@ -46,6 +46,13 @@ def test_a_rule_publishes_only_if_it_opts_in():
     assert cache.match_prefix(PROMPT) == 4
 
 
+def test_a_rule_may_publish_prompts_but_not_decoded_tokens():
+    cache, rule = admitted(), Rule(publishes=True, publishes_decode=False)
+    for count in 3, 1, 4:
+        step(cache, [0], count, rule=rule)
+    assert cache.match_prefix(PROMPT) == 8
+
+
 def test_only_a_hit_that_depends_on_a_proof_waits_for_it():
     cache, first, second = admitted(), FakeProof(True), FakeProof(True)
     step(cache, [0], 4, first)

@@ -74,3 +74,38 @@ def test_a_planned_steps_entries_stay_on_the_device_when_its_table_moves():
     assert cache.core.tables(cache.core.find([1, 2]), 2).on_device(0) is entries
     planned.check_fresh()
     assert planned.table(0).starts != start and entries[start : start + 16].tolist() == list(range(16))
+
+
+def test_the_summaries_of_an_engines_own_pages_can_be_refreshed():
+    k = (torch.randn(4, 8, 2, 16) * 9).to(torch.float8_e4m3fn)
+    cache = KVCacheManager.from_buffers([k], [k.clone()], page_summaries=True)
+    cache.refresh_summaries()
+    assert torch.equal(cache.core.layout(0).summaries, k.float().mean(1).bfloat16())
+
+
+def test_only_a_sizing_group_makes_a_cache_run_a_collective(monkeypatch):
+    groups = []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 2000))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        torch.distributed, "all_reduce", lambda least, op, group: groups.append(group) or least.fill_(7)
+    )
+    cpu = torch.device("cpu")
+    assert [sizing._free_bytes(cpu, group) for group in (None, "ours")] == [1000, 7] and groups == ["ours"]
+    with pytest.raises(InvalidInputError, match="sizing_group"):
+        allocated(sizing_group="ours")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_under_exact_context_parallelism_a_rank_has_pages_for_its_own_blocks(rank):
+    mapping = attnmux.Mapping(world_size=2, cp_size=2, rank=rank, cp_config={"cp_type": "exact", "block_size": 4})
+    cache = make_cache(16, page=2, mapping=mapping, max_attention_window=3, enable_block_reuse=True)
+    assert cache.can_step([0], [32]) and not cache.can_step([0], [37])
+    cache.extend(0, 22)
+    cache.keep_path(0, 5, [0, 1])
+    assert len(cache.get_batch_cache_indices([0])[0]) == [6, 4][rank]
+    with pytest.raises(UnsupportedError, match="between ranks"):
+        cache.keep_path(0, 3, [0, 2])
+    other = make_cache(16, page=4, mapping=mapping, max_attention_window=3)
+    other.load(0, cache.export(0))
+    assert other.num_tokens(0) == 19 and len(other.get_batch_cache_indices([0])[0]) == [3, 2][rank]
