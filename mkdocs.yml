@@ -18,6 +18,7 @@ nav:
       - engine.md
       - concepts.md
       - cache.md
+      - saving.md
       - star.md
       - transformers.md
       - porting.md

@@ -42,6 +42,7 @@ from attnmux.ops.batches import pack_padded, tree_mask, tree_positions, unpack_p
 from attnmux.ops.merge import merge_states
 from attnmux.parallel.mapping import Mapping
 from attnmux.parallel.placement import star_partition
+from attnmux.saving import SavedStates, StateFileError, open_states, receive_states, save_states, send_states
 
 __version__ = "0.1.0"
 
@@ -77,9 +78,11 @@ __all__ = [
     "RequestState",
     "RopeParams",
     "RotaryScalingType",
+    "SavedStates",
     "SparseParams",
     "StarAttention",
     "StarAttentionMetadata",
+    "StateFileError",
     "StateSlots",
     "StepGraphs",
     "TritonAttention",
@@ -90,8 +93,12 @@ __all__ = [
     "create_attention",
     "get_attention_backend",
     "merge_states",
+    "open_states",
     "pack_padded",
+    "receive_states",
     "register_backend",
+    "save_states",
+    "send_states",
     "star_partition",
     "tree_mask",
     "tree_positions",
