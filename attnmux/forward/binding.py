@@ -117,7 +117,7 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
             binding.sink_rotary = plans.get_or_create((rope, last), lambda: RotaryTable(rope, last, step.device))
 
     mapping = metadata.mapping
-    if params.star and _has_other_ranks(mapping):
+    if _has_other_ranks(mapping) and (params.star or (mapping.is_exact and not params.cross)):
         binding.rank_merge = plans.get_or_create(
             (RankMerge, params.input_type), lambda: RankMerge(mapping, params.input_type, step.device, params.graph)
         )
@@ -167,7 +167,7 @@ def _with_ranks(params: PlanParams, setup: LayerSetup, mapping: Mapping) -> Plan
                 "ranks exchange changes from step to step"
             )
         return replace(params, star=star_config(mapping))
-    if mapping.cp_size > 1:
+    if mapping.cp_size > 1 and not mapping.is_exact:
         raise UnsupportedError(f"{setup.runner.name} cannot attend across cp_size={mapping.cp_size} ranks; STAR can")
     return params
 

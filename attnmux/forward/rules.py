@@ -14,6 +14,7 @@ from attnmux.configs.layer import AttentionInputType
 from attnmux.errors import UnsupportedError
 from attnmux.forward import bidirectional
 from attnmux.forward.segments import Group, Segments
+from attnmux.forward.stripes import groups_of_rank
 from attnmux.limits import MAX_POSITION
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
@@ -50,6 +51,13 @@ def visible_groups(
     `takes_any_groups`.
     """
     fixed = params.graph and not params.any_batch and not takes_any_groups
+    groups = _groups_of_rules(rows, first_row, last_row, params, fixed)
+    if rows.stripes:
+        return groups_of_rank(groups, rows.stripes, params, fixed)
+    return groups
+
+
+def _groups_of_rules(rows: Rows, first_row: int, last_row: int, params: PlanParams, fixed: bool) -> list[Group]:
     num_contexts = _num_star_contexts(rows, first_row, last_row, params)
     spans = bidirectional.find_spans(rows, first_row, last_row, params)
     needs_cuts = spans is not None or num_contexts or params.chunk or params.sink_tokens or rows.shard

@@ -109,6 +109,8 @@ class Segments(NamedTuple):
         Returns:
             Each segment's first key as an index into `Inputs.k`, or None if some key is only in the cache.
         """
+        if rows.stripes:
+            return None
         if rows.shard and not rows.shard.keeps_order(self.row < (rows.num_contexts or 0)):
             return None
         first_new_key = rows.slots - rows.kv_lens

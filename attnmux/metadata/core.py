@@ -19,6 +19,7 @@ from attnmux.metadata.tables import Tables
 from attnmux.metadata.writes import check_reads
 from attnmux.parallel.mapping import Mapping
 from attnmux.parallel.placement import placement_of
+from attnmux.parallel.stripes import stripes_of
 
 if TYPE_CHECKING:
     from attnmux.metadata.transaction import StepTransaction
@@ -29,7 +30,8 @@ class MetadataCore:
 
     Attributes:
         shape: The shape that steps are padded to, or None for ordinary metadata.
-        placement: Where this rank stores each token, or None if it stores them all.
+        placement: Where this rank stores each token, if Star's contexts are split across ranks.
+        stripes: The same under exact context parallelism.
         assigned: The fields as the caller has assigned them, which `prepare()` reads.
         transaction: The `step()` that the metadata is inside, if any.
         step_batch: The fields of that step. Inside it, the metadata shows these instead of `assigned`.
@@ -53,6 +55,7 @@ class MetadataCore:
         self.mapping = mapping
         self.shape = shape
         self.placement = placement_of(mapping)
+        self.stripes = stripes_of(mapping)
         self.assigned = Batch()
         self.transaction: StepTransaction | None = None
         self.step_batch = Batch()

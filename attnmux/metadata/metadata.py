@@ -300,7 +300,7 @@ class AttentionMetadata:
 
         Raises:
             InvalidInputError: The shape exceeds `max_num_requests` or `max_num_tokens`.
-            UnsupportedError: There is no cache, or a graph that is sized by tokens would exchange with other ranks.
+            UnsupportedError: There is no cache, or a graph that is sized by tokens would run Star across ranks.
         """
         shape = self._graph_shape(max_batch_size, max_draft_tokens, max_num_tokens)
         graph = type(self)(
@@ -328,9 +328,9 @@ class AttentionMetadata:
             return GraphShape.by_rows(self.max_num_requests, self.max_num_tokens, max_batch_size, max_draft_tokens)
         if as_int(max_draft_tokens, "max_draft_tokens"):
             raise InvalidInputError("with max_num_tokens a graph takes rows of any length; leave out max_draft_tokens")
-        if self.mapping.cp_size > 1 or self.mapping.cp_group is not None:
+        if self.mapping.star and (self.mapping.cp_size > 1 or self.mapping.cp_group is not None):
             raise UnsupportedError(
-                "a graph cannot be sized by tokens across ranks, since the size of their exchange follows the batch"
+                "under Star a graph cannot be sized by tokens across ranks, whose exchange follows the batch"
             )
         return GraphShape.by_tokens(self.max_num_requests, self.max_num_tokens, max_batch_size, max_num_tokens)
 

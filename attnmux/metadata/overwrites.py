@@ -100,11 +100,20 @@ def examine_writes(
         last_token=page_start[lost] + written[end_write[lost] - 1] % page_size,
         first_query=first_query[lost],
     )
+    if rows.stripes:  # Windows and chunks count positions, which here are further apart than slots.
+        overwritten = overwritten._replace(
+            first_token=rows.stripes.position_of(overwritten.first_token),
+            last_token=rows.stripes.position_of(overwritten.last_token),
+            first_query=rows.cached[overwritten.row],
+        )
     return Writes(are_private=False, overwritten=overwritten, pool_slots=pool_slots)
 
 
 def _cached_slots(rows: Rows, new_keys: NewKeys) -> Ints:
     """The slots that each row fills on this rank before the step."""
+    if rows.stripes:
+        stored: Ints = rows.stripes.count_before(rows.cached)
+        return stored
     if rows.shard is None:
         return rows.cached
     slots = rows.slots.copy()

@@ -26,12 +26,12 @@ def find_requests(manager: KVCacheManager, request_ids: object, rows: Rows, know
 
 def place_without_cache(core: MetadataCore, rows: Rows, batch: Batch) -> None:
     """Completes rows that see only their own tokens."""
-    if core.placement is not None and not rows.cross:
+    if core.mapping.cp_size > 1 and not rows.cross:
         raise InvalidInputError("a context that is split across ranks needs a kv_cache_manager")
     rows.place(np.zeros(rows.count, np.int64))
     _mark_bidirectional(core, rows, batch.bidirectional_spans)
     whole_lens = _read_prompt_lens(batch.prompt_lens, rows)
-    if core.mapping.cp_config:
+    if core.mapping.star:
         rows.prompt_lens = whole_lens
 
 
@@ -52,8 +52,8 @@ def place_in_cache(
     rows.place(cached)
     _mark_bidirectional(core, rows, batch.bidirectional_spans)
     whole_lens = _read_prompt_lens(batch.prompt_lens, rows)
-    if core.mapping.cp_config is None:
-        whole_lens = None  # Only context parallelism has a use for them.
+    if whole_lens is not None and core.mapping.star is None:
+        whole_lens = None  # Only Star rotates and marks its contexts by them.
 
     shape = core.shape
     if shape is None:
@@ -70,6 +70,8 @@ def place_in_cache(
         rows.split_across_ranks(core.placement, context_lens, manager.tokens_per_block)
     elif requests is not None:
         manager.core.check_unsplit(requests)
+    if not rows.cross and (core.stripes or manager.core.stripes):
+        _stripe(core, manager, rows)
 
     if shape is None:
         return
@@ -100,6 +102,16 @@ def unload(core: MetadataCore) -> None:
         load_padding(core, manager)
 
 
+def _stripe(core: MetadataCore, manager: KVCacheManager, rows: Rows) -> None:
+    """The cache counts its own slots too, as for a rewind, so it must deal out the tokens in the same way."""
+    if core.stripes is None or core.stripes != manager.core.stripes:
+        raise InvalidInputError(
+            "exact context parallelism needs the same mapping for the cache and the metadata, got "
+            f"{manager.mapping!r} and {core.mapping!r}"
+        )
+    rows.stripe_across_ranks(core.stripes)
+
+
 def _mark_bidirectional(core: MetadataCore, rows: Rows, spans: object) -> None:
     if spans is None:
         return
@@ -107,14 +119,15 @@ def _mark_bidirectional(core: MetadataCore, rows: Rows, spans: object) -> None:
         raise InvalidInputError("bidirectional_spans belong to self attention, but this step has seq_lens_kv")
     rows.given_spans = read_spans(spans, rows.count)
     rows.bidirectional = spans_of_step(rows.given_spans, rows.cached, rows.totals)
-    if rows.bidirectional is not None and core.placement is not None:
+    if rows.bidirectional is not None and core.mapping.cp_size > 1:
         raise UnsupportedError("a context that is split across ranks cannot have bidirectional_spans")
 
 
 def _read_prompt_lens(prompt_lens: object, rows: Rows) -> Ints | None:
     if prompt_lens is None:
         return None
-    return as_ints(prompt_lens, "prompt_lens", rows.count)
+    rows.given_prompt_lens = as_ints(prompt_lens, "prompt_lens", rows.count)
+    return rows.given_prompt_lens
 
 
 def _context_lens(manager: KVCacheManager, requests: Requests | None, rows: Rows, given: Ints | None) -> Ints:

@@ -10,19 +10,21 @@ from attnmux.errors import InvalidInputError
 from attnmux.limits import MAX_POSITION, MAX_ROWS, MAX_STEP_TOKENS
 from attnmux.metadata.bidirectional import BidirectionalSpans, RowSpan
 from attnmux.parallel.placement import Placement, Shard, Spans
+from attnmux.parallel.stripes import Stripes
 
 
 class NewKeys(NamedTuple):
-    """The keys of a step that this rank stores. They come first among the step's keys."""
+    """The keys of a step that this rank stores."""
 
     rows: Ints | slice  # Indexing a per-row array with this gives each key's entry.
     slots: Ints  # Each key's slot within its request.
+    tokens: Ints | None = None  # Each key's index among the step's keys, or None if they are the first ones.
 
 
 class Rows:
     """The checked lengths of a step's rows.
 
-    They are built in stages: the constructor, `place`, and where needed `split_across_ranks` and padding. Once a `Step`
+    They are built in stages: the constructor, `place`, and where needed a split across ranks and padding. Once a `Step`
     has them, they never change.
 
     Attributes:
@@ -43,8 +45,10 @@ class Rows:
         totals: Each row's tokens after the step.
         slots: The slots that each row fills on this rank after the step. On one rank these are `totals`.
         spans: The queries, as runs of consecutive positions.
-        shard: Where this rank stores each row, if contexts are split across ranks.
-        prompt_lens: Each row's whole context length, if it is given and the mapping has a `cp_config`.
+        shard: Where this rank stores each row, if Star's contexts are split across ranks.
+        stripes: The positions that this rank stores, under exact context parallelism.
+        prompt_lens: Each row's whole context length, if it is given and the mapping has Star's sizes.
+        given_prompt_lens: The same for the real rows, whatever the mapping.
         bidirectional: The spans whose tokens see each other in both directions, or None if the step has none.
         given_spans: All such spans that the caller has named, also those before or after the step's tokens.
     """
@@ -67,7 +71,9 @@ class Rows:
             raise InvalidInputError(f"a step takes up to {MAX_STEP_TOKENS} tokens, got {most_tokens}")
         self.num_contexts = _count_contexts(num_contexts, num_queries, self.count)
         self.shard: Shard | None = None
+        self.stripes: Stripes | None = None
         self.prompt_lens: Ints | None = None
+        self.given_prompt_lens: Ints | None = None
         self.bidirectional: BidirectionalSpans | None = None
         self.given_spans: list[RowSpan] = []
         self.any_batch = False
@@ -90,6 +96,11 @@ class Rows:
         self.num_contexts = self.num_contexts or 0
         if self.num_contexts:
             self.single = False
+
+    def stripe_across_ranks(self, stripes: Stripes) -> None:
+        """Keeps every query, but only those of the keys that this rank stores."""
+        self.stripes = stripes
+        self.slots = stripes.count_before(self.totals)
 
     def pad(self, count: int, tokens_per_row: int) -> None:
         """Adds rows that have queries but no keys, up to `count` rows of this length."""
@@ -114,7 +125,7 @@ class Rows:
 
     def follows(self, earlier: "Rows") -> bool:
         """Whether both steps decode one token in each row, this one straight after the other."""
-        if self.cross or self.shard or not (self.single and earlier.single):
+        if self.cross or self.shard or self.stripes or not (self.single and earlier.single):
             return False
         if self.num_contexts or self.num_contexts != earlier.num_contexts:
             return False
@@ -147,6 +158,10 @@ class Rows:
         positions = positions[: self.q_starts[num_stored]]
         if self.shard:
             return NewKeys(rows, self.shard.slots(rows, positions))
+        if self.stripes:
+            tokens = self.stripes.stores(positions).nonzero()[0]
+            row_of_token = tokens if isinstance(rows, slice) else rows[tokens]
+            return NewKeys(row_of_token, self.stripes.count_before(positions[tokens]), tokens)
         return NewKeys(rows, positions)
 
     def _pad_to(self, q_lens: Ints) -> None:

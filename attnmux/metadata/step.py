@@ -16,11 +16,12 @@ from attnmux.limits import MAX_POSITION
 from attnmux.metadata.overwrites import Writes
 from attnmux.metadata.resources import Resources
 from attnmux.metadata.rows import Rows
-from attnmux.metadata.slots import add_pages, find_slots
+from attnmux.metadata.slots import HostSlots, add_pages, find_slots
 from attnmux.metadata.state_slots import StateSlots, padded_slots
 from attnmux.metadata.tables import GivenTables, Tables
 
 _MANAGED_WRITES = Writes(are_private=True)  # The manager copies a shared page before a row writes to it.
+_NO_SLOTS = HostSlots([])
 
 
 class DeviceArrays(NamedTuple):
@@ -75,6 +76,8 @@ class Step:
         self.serial = resources.log.serial
         self.note_write = resources.log.note_write
         self.writes = tables.writes if isinstance(tables, GivenTables) else _MANAGED_WRITES
+        if rows.stripes:  # This rank stores only some of the new keys, so a kernel cannot take them from its inputs.
+            self.writes = self.writes._replace(are_private=False)
         self.position_ids: Ints | torch.Tensor | None = None
         if position_ids is not None:
             self.position_ids = _read_position_ids(position_ids, int(rows.q_starts[rows.num_real]), self.device)
@@ -209,10 +212,10 @@ class Step:
         ids = self.position_ids
         positions = rows.positions()
         manager = self.resources.manager
-        slots: list[Ints] = []
-        table_entries = None
+        found = _NO_SLOTS
         if self.tables is not None and manager is not None:
-            slots, table_entries = find_slots(rows, positions, self.tables, manager)
+            found = find_slots(rows, positions, self.tables, manager)
+        slots = found.by_group
         if isinstance(ids, np.ndarray):
             positions = padded(ids[0], rows.num_tokens, 0)
         state_slots = self._padded_state_slots()
@@ -226,15 +229,17 @@ class Step:
             last_token_indices=staged[after_slots],
             state_slots=StateSlots(staged[-2], staged[-1], self.state) if state_slots else None,
         )
-        if table_entries is not None and manager is not None:
-            self._complete_slots_on_device(table_entries, manager.tokens_per_block)
+        if found.table_entries is not None and manager is not None:
+            self._complete_slots_on_device(found.table_entries, found.tokens, manager.tokens_per_block)
         if ids is not None:
             self._use_position_ids(ids)
 
-    def _complete_slots_on_device(self, table_entries: Ints, page_size: int) -> None:
-        if len(table_entries):
-            (on_device,) = self.resources.table_entries(self.uploads, table_entries)
-            self.uploads.then(partial(add_pages, self.arrays.slots, self.staged_page_entries(0), on_device, page_size))
+    def _complete_slots_on_device(self, table_entries: Ints, tokens: Ints | None, page_size: int) -> None:
+        if not len(table_entries):
+            return
+        arrays = [table_entries] if tokens is None else [table_entries, tokens]
+        on_device = self.resources.table_entries(self.uploads, *arrays)
+        self.uploads.then(partial(add_pages, self.arrays.slots, self.staged_page_entries(0), page_size, *on_device))
 
     def _padded_state_slots(self) -> list[Ints]:
         """A step of `prepare()` has none, since the cache has taken none. A graph's padding needs no such help."""

@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
 import attnmux
 from attnmux.parallel import exchange
 from attnmux.testing import reference_attention
 from tests.helpers import assert_close, make_cache, make_metadata
+from tests.parallel.processes import run_in_processes
 
 BLOCK, ANCHOR, PAGE = 20, 7, 4
 CONTEXTS = [93, 5, 40, 21]  # not a multiple of a block, shorter than one, fewer blocks than ranks
@@ -163,14 +163,6 @@ def alone_on_nccl(rank, size):
     os._exit(0)  # NCCL's shutdown waits for the graphs that captured it
 
 
-def _main(rank, work, size, backend, path):
-    torch.set_num_threads(1)
-    dist.init_process_group(backend, f"file://{path}", timedelta(seconds=180), size, rank)
-    work(rank, size)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     ("work", "size", "backend"),
     [
@@ -181,6 +173,4 @@ def _main(rank, work, size, backend, path):
     ],
 )
 def test_in_processes(work, size, backend, tmp_path, monkeypatch):
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        monkeypatch.setenv(name, "lo0" if sys.platform == "darwin" else "lo")
-    mp.spawn(_main, (work, size, backend, tmp_path / "store"), size)  # raises what any rank raised
+    run_in_processes(work, size, backend, tmp_path, monkeypatch)

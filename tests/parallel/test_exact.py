@@ -1,0 +1,221 @@
+"""Exact context parallelism: each rank's segments in one process, and the whole of it across real processes."""
+
+import itertools
+import os
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import attnmux
+from attnmux import InvalidInputError, KVCacheParams, UnsupportedError
+from attnmux.forward.rules import visible_groups
+from attnmux.metadata.rows import Rows
+from attnmux.parallel import exchange
+from attnmux.parallel.stripes import Stripes
+from tests.helpers import assert_close, make_cache, make_metadata
+from tests.parallel.processes import run_in_processes
+
+RULES = [
+    {},
+    {"mask": "full"},
+    {"mask": "custom"},
+    {"bias": "alibi"},
+    {"batch_invariant": True, "window": 9},
+    {"window": 3},
+    {"window": 25},
+    {"window": 25, "sink_tokens": 5},
+    {"window": 25, "bias": "alibi"},
+    {"chunk": 10},
+    {"chunk": 32, "window": 14},
+]
+
+
+def mapping_of(rank, size, block=6, tp_size=1, group=None):
+    return attnmux.Mapping(size, rank, tp_size, size // tp_size, {"cp_type": "exact", "block_size": block}, group)
+
+
+def visible_pairs(groups, position_of):
+    """Each visible (token, key position, for sinks), with the distance that the kernel takes them to have."""
+    pairs = []
+    for group in groups:
+        tokens = group.token_list().tolist()
+        assert len(set(tokens)) == len(tokens)
+        for _, q_start, q_len, k_start, k_len, offset in zip(*group.segments, strict=True):
+            for i, j in itertools.product(range(q_len), range(k_len)):
+                distance = i + offset - j
+                if (distance >= 0 or not group.causal) and abs(distance) < (group.window or 999):
+                    pairs.append(((q_start + i, position_of(k_start + j), group.sink_queries), distance))
+    return pairs
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+@pytest.mark.parametrize(("block", "ranks"), [(1, 2), (4, 3), (7, 4)])
+def test_the_ranks_segments_cover_dense_attention_once(rule, block, ranks):
+    needs_distances = "bias" in rule or rule.get("mask") == "custom"
+    batches = [([45, 1, 0, 2, 13], [0, 50, 9, 0, 31], False), ([1, 1], [0, 38], False)]
+    if not needs_distances:
+        batches += [([3, 3], [1, 37], True), ([1, 1], [0, 38], True)]
+    for lens, cached, graph in batches:
+        sizes = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 8, "v_head_dim": 8, "scale": 1.0}
+        params = attnmux.PlanParams(backend=attnmux.VanillaAttention, graph=graph, **sizes, **rule)
+        rows = Rows(lens, None, None, None)
+        rows.place(np.array(cached))
+        dense, split = visible_pairs(visible_groups(rows, 0, rows.count, params), int), []
+        for stripes in (Stripes(block, ranks, rank) for rank in range(ranks)):
+            rows.stripe_across_ranks(stripes)
+            groups = visible_groups(rows, 0, rows.count, params)
+            split += visible_pairs(groups, stripes.position_of)
+            for segments in (group.segments for group in groups):
+                assert (segments.k_start + segments.k_len <= rows.slots[segments.row]).all()
+                assert not graph or segments.size in (len(lens), sum(lens))
+        if not needs_distances:
+            dense, split = [pair for pair, _ in dense], [pair for pair, _ in split]
+        assert sorted(split) == sorted(dense)
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 64])
+def test_each_rank_has_its_share_of_the_keys_and_of_a_causal_prefill(ranks):
+    length, sizes = 2**20, {"num_heads": 1, "num_kv_heads": 1, "head_dim": 8, "v_head_dim": 8, "scale": 1.0}
+    params, rows = attnmux.PlanParams(backend=attnmux.VanillaAttention, **sizes), Rows([length], None, None, None)
+    rows.place(np.array([0]))
+    for rank in 0, ranks - 1:
+        rows.stripe_across_ranks(Stripes(256, ranks, rank))
+        (group,) = visible_groups(rows, 0, 1, params)
+        assert rows.slots[0] == length // ranks
+        assert group.segments.q_len @ group.segments.k_len == pytest.approx(length**2 / 2 / ranks, rel=0.02)
+
+
+def test_what_cannot_be_split_is_refused_before_anything_changes():
+    mapping = mapping_of(0, 2)
+    for cache, given in (make_cache(), mapping), (make_cache(mapping=mapping), attnmux.Mapping()):
+        with pytest.raises(InvalidInputError, match="same mapping"), make_metadata(cache, mapping=given).step([0], [3]):
+            pass
+    metadata = make_metadata(cache)
+    with (
+        pytest.raises(UnsupportedError, match="bidirectional"),
+        metadata.step([0], [3], bidirectional_spans=[[(0, 2)]]),
+    ):
+        pass
+    with pytest.raises(UnsupportedError, match="causal mask"), metadata.step([0], [9]):
+        layer = attnmux.VanillaAttention(0, 2, 8)
+        layer(torch.zeros(9, 48), None, None, metadata, attention_mask="full", attention_window_size=4)
+    with pytest.raises(InvalidInputError, match="needs a kv_cache_manager"):
+        make_metadata(mapping=mapping).prepare([3])
+    with pytest.raises(InvalidInputError, match='"exact" or "star_attention"'):
+        attnmux.Mapping(cp_config={"cp_type": "ring"})
+    assert 0 not in cache
+
+
+class Rank:
+    """One rank beside a dense layer of its own, which runs the same calls on a cache that holds everything."""
+
+    def __init__(self, mapping, backend="VANILLA", device="cpu", seed=0, pool=512, layer=None, **options):
+        self.mapping, self.options, self.device = mapping, options, device
+        self.dtype, self.size = (torch.float32, 16) if device == "cpu" else (torch.bfloat16, 128)
+        shape = {"page": 4 if device == "cpu" else 16, "size": self.size, "dtype": self.dtype, "device": device}
+        self.caches = make_cache(pool, mapping=mapping, **shape), make_cache(2048, **shape)
+        self.metadata, self.dense = (make_metadata(cache) for cache in self.caches)
+        self.layer = attnmux.create_attention(backend, 0, 4, self.size, 2, **layer or {})
+        self.reference = attnmux.VanillaAttention(0, 4, self.size, 2, **layer or {})
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def draw(self, tokens):
+        return torch.randn(tokens, 8 * self.size, generator=self.generator).to(self.device, self.dtype)
+
+    def run(self, metadata, qkv):
+        return self.layer(qkv, None, None, metadata, **self.options)
+
+    def expect(self, ids, lens, qkv):
+        with self.dense.step(ids, lens):
+            return self.reference(qkv, None, None, self.dense, **self.options)
+
+    def step(self, ids, lens):
+        qkv = self.draw(sum(lens))
+        with self.metadata.step(ids, lens):
+            out = self.run(self.metadata, qkv)
+        assert_close(out, self.expect(ids, lens, qkv))
+
+    def converse(self):
+        self.step([0, 1, 2], [1, 2, 43])  # Some prompts are shorter than the number of ranks.
+        self.step([2, 3, 0], [270, 17, 1])  # So many tokens are summed, and not gathered.
+        for cache in self.caches:
+            cache.fork(3, 4)
+            cache.rewind(2, 9)
+            cache.swap_out(2)
+            cache.swap_in(2)
+        with mock.patch.object(exchange, "_all_gather", wraps=exchange._all_gather) as collective:
+            for _ in range(8):
+                self.step([0, 1, 2, 3, 4], [1] * 5)
+        assert collective.call_count == 8
+        self.caches[0].check_integrity()
+
+    def replay(self):
+        steps = attnmux.StepGraphs(self.metadata, self.run, [self.draw(1)], [16])
+        drafts = attnmux.DecodeGraphs(self.metadata, self.run, [self.draw(1)], [4], max_draft_tokens=1)
+        for _ in range(4):
+            qkv = self.draw(14)
+            assert_close(steps.step([4, 5, 2], [1, 8, 1], qkv[:10]), self.expect([4, 5, 2], [1, 8, 1], qkv[:10]))
+            assert_close(drafts.step([0, 2], qkv[10:]), self.expect([0, 2], [2, 2], qkv[10:]))
+
+    def use_own_tables(self):
+        table = torch.arange(15, -1, -1, dtype=torch.int32, device=self.device).view(2, 8)
+        for lens, cached in ([20, 7], [0, 0]), ([1, 1], [20, 7]):
+            qkv = self.draw(sum(lens))
+            self.metadata.prepare(lens, kv_cache_params=KVCacheParams(True, cached, table))
+            assert_close(self.run(self.metadata, qkv), self.expect(["a", "b"], lens, qkv))
+
+
+def on_the_cpu(rank, size):
+    rope = attnmux.PositionalEmbeddingParams("rope_gpt_neox", attnmux.RopeParams(16))
+    groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3], [0, 1, 2], [0])]
+    for options in {}, {"attention_window_size": 30, "attention_sinks": torch.arange(4.0)}:
+        engine = Rank(mapping_of(rank, size), layer={"pos_embd_params": rope}, **options)
+        engine.converse()
+        engine.replay()
+    Rank(mapping_of(rank, size), layer={"pos_embd_params": attnmux.PositionalEmbeddingParams("alibi")}).converse()
+    Rank(mapping_of(rank, size)).use_own_tables()
+    Rank(mapping_of(rank, size, tp_size=2, group=groups[rank % 2]), seed=rank % 2).converse()
+    if rank < 3:
+        Rank(mapping_of(rank, 3, block=1, group=groups[2]), "AUTO").converse()
+    if rank == 0:
+        Rank(mapping_of(0, 1, group=groups[3])).converse()
+
+    engine = Rank(mapping_of(rank, size), pool=64)  # No rank's pool could hold this request.
+    for count in [50] * 4 + [1] * 40:
+        engine.step([0], [count])
+    assert engine.caches[0].num_tokens(0) == 240 and engine.caches[0].stats().used_pages == 15
+
+    for block, count in (6 + rank, 3), (6, 3 + rank), (6, 255 + rank):
+        engine = Rank(mapping_of(rank, size, block))
+        with pytest.raises(InvalidInputError, match="the ranks disagree"):
+            engine.step([0], [count])
+        assert 0 not in engine.caches[0]
+
+
+def sharing_a_gpu(rank, size):
+    for backend in "AUTO", "FLASHINFER", "TRITON":
+        Rank(mapping_of(rank, size, block=24), backend, "cuda", pool=1024).converse()
+    Rank(mapping_of(rank, size, block=24), "AUTO", "cuda", pool=1024, attention_window_size=100).converse()
+    Rank(mapping_of(rank, size), "AUTO", "cuda").use_own_tables()
+
+
+def alone_on_nccl(rank, size):
+    Rank(mapping_of(0, 1, group=dist.group.WORLD), "AUTO", "cuda").replay()
+    sys.stdout.flush()
+    os._exit(0)  # NCCL's shutdown waits for the graphs that captured it.
+
+
+@pytest.mark.parametrize(
+    ("work", "size", "backend"),
+    [
+        (on_the_cpu, 4, "gloo"),
+        pytest.param(sharing_a_gpu, 2, "gloo", marks=pytest.mark.gpu),
+        pytest.param(alone_on_nccl, 1, "nccl", marks=pytest.mark.gpu),
+    ],
+)
+def test_in_processes(work, size, backend, tmp_path, monkeypatch):
+    run_in_processes(work, size, backend, tmp_path, monkeypatch)
