@@ -16,6 +16,7 @@ from attnmux.metadata.batch import Batch, KVCacheParams
 from attnmux.metadata.bidirectional import SpansByRow
 from attnmux.metadata.block import StepBlock
 from attnmux.metadata.core import MetadataCore
+from attnmux.metadata.counts import BatchCounts
 from attnmux.metadata.handles import METADATA_HANDLES
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.shape import GraphShape
@@ -26,6 +27,8 @@ from attnmux.parallel.mapping import Mapping
 _FIXED_FIELDS = frozenset(
     ["max_num_requests", "max_num_tokens", "kv_cache_manager", "mapping", "is_cuda_graph", "workspace_buffer"]
 )
+# TensorRT-LLM's metadata has these. Storing them like any other attribute would silently leave beams unordered.
+_BEAM_FIELDS = frozenset(["beam_width", "cache_indirection"])
 
 
 def _batch_field(name: str) -> Any:
@@ -40,7 +43,7 @@ def _batch_field(name: str) -> Any:
     return property(read, assign, doc=f"The batch's `{name}`. After assigning it, call `prepare()`.")
 
 
-class AttentionMetadata:
+class AttentionMetadata(BatchCounts):
     """The description of one batch, shared by all the layers that run it. Every backend takes this one class.
 
     Either enter `step`, which manages the cache's pages, or describe a batch to `prepare`. A batch's fields are the
@@ -132,10 +135,14 @@ class AttentionMetadata:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED_FIELDS and name in vars(self):
-            if name == "kv_cache_manager" and self.kv_cache_manager is None and value is not None:
+            if name == "kv_cache_manager" and value is self.kv_cache_manager:
+                return
+            if name == "kv_cache_manager" and self.kv_cache_manager is None:
                 self._take_cache(value)
                 return
             raise InvalidInputError(f"{name} is fixed when the metadata is built; build another")
+        if name in _BEAM_FIELDS and value is not None and not (type(value) is int and value == 1):
+            raise InvalidInputError(f"the metadata has no {name}: fork a request for each beam, and use cache.reorder")
         if name == "cross":
             check_type(value, "cross", AttentionMetadata)
         super().__setattr__(name, value)
