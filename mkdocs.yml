@@ -15,10 +15,12 @@ validation:
 nav:
   - Overview: index.md
   - Using it:
+      - tutorial.md
       - engine.md
       - concepts.md
       - cache.md
       - saving.md
+      - long-context.md
       - star.md
       - transformers.md
       - porting.md

@@ -212,7 +212,7 @@ def alone_on_nccl(rank, size):
 @pytest.mark.parametrize(
     ("work", "size", "backend"),
     [
-        (on_the_cpu, 4, "gloo"),
+        pytest.param(on_the_cpu, 4, "gloo", marks=pytest.mark.slow),
         pytest.param(sharing_a_gpu, 2, "gloo", marks=pytest.mark.gpu),
         pytest.param(alone_on_nccl, 1, "nccl", marks=pytest.mark.gpu),
     ],
