@@ -189,7 +189,7 @@ def on_the_cpu(rank, size):
         engine.step([0], [count])
     assert engine.caches[0].num_tokens(0) == 240 and engine.caches[0].stats().used_pages == 15
 
-    for block, count in (6 + rank, 3), (6, 3 + rank), (6, 255 + rank):
+    for block, count in (6 + rank, 3), (6, 4 + rank), (6, 255 + rank):
         engine = Rank(mapping_of(rank, size, block))
         with pytest.raises(InvalidInputError, match="the ranks disagree"):
             engine.step([0], [count])
