@@ -44,16 +44,21 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 $(READY): pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-ifeq ($(GPU),0)
+ifneq ($(GPU),0)
+	$(PIP) --editable ".[test,dev,flashinfer]"
+# This says so if torch cannot use the GPU, or if AUTO must pass over a backend.
+	$(BIN)/attnmux info
+else ifeq ($(shell uname),Linux)
+	.ci/install-cpu-torch $(BIN)/python $(CONSTRAINTS)
 	$(PIP) --editable ".[test,dev]"
-ifeq ($(shell uname),Linux)
 # Enough to interpret the Triton kernels and to import FlashInfer, without their gigabytes of CUDA packages.
 	$(PIP) apache-tvm-ffi filelock jinja2 nvidia-ml-py packaging requests tqdm
-	$(PIP) --no-deps triton==3.6.0 flashinfer-python
-# Enough to compile HOPPER's kernel.
-	$(PIP) cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88
-endif
+	$(PIP) --no-deps flashinfer-python
+# A CUDA build of torch brings the Triton and the NVRTC that it needs. Beside a CPU build, these run the kernels' tests.
+	if $(BIN)/python -c "import sys, torch; sys.exit(torch.version.cuda is not None)"; then \
+		$(PIP) --no-deps triton==3.6.0 && $(PIP) cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88; \
+	fi
 else
-	$(PIP) --editable ".[test,dev,flashinfer]"
+	$(PIP) --editable ".[test,dev]"
 endif
 	touch $@

@@ -57,8 +57,6 @@ def refuses(backend, layer, scenario, device):
             or layer.key_indices
             or layer.mla  # Each scenario of MLA has the generation phase.
         )
-    if layer.key_indices and "key indices" not in attnmux.TritonAttention.features:
-        return backend == "TRITON" or device == "cuda"
     if backend == "VANILLA":
         return device == "cuda" and scenario.graph_batch
     return backend == "STAR" and has_spans_in_contexts(scenario)
