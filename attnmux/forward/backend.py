@@ -171,6 +171,11 @@ class AttentionBackend(LayerSpec):
             return None
         return cls.batch_kernel(params, device)
 
+    @classmethod
+    def support_fused_rope(cls) -> bool:
+        """Returns True, since every backend applies RoPE itself when a layer's `pos_embd_params` ask for it."""
+        return True
+
     # Calling a layer
 
     @overload

@@ -14,6 +14,7 @@ from attnmux.forward.layer import LayerSpec
 from attnmux.forward.plan import BatchPlan, Plan
 from attnmux.forward.ranks import RankMerge
 from attnmux.forward.scales import HeadScales, common_scale, head_scales
+from attnmux.forward.sparse import SparsePlan, phase_params
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.provenance import Rule
 from attnmux.kvcache.views import LayerLayout
@@ -55,6 +56,7 @@ class Binding:
         head_scales: What makes up for those two, where the heads have scales of their own.
         needs_epilogue: Whether every call has work to do after its kernels, whatever its arguments.
         chooses_keys: Whether the call has `key_indices`, or the layer is sparse.
+        kernel_may_write: Whether the cache write may be left to a kernel that offers it.
         layout: Where the cache stores the layer's keys and values, or None without a cache.
         v_pool: The values that kernels read. In a latent cache they are the start of each entry.
         summaries: The summaries of the pages, if the cache keeps them.
@@ -71,6 +73,7 @@ class Binding:
     head_scales: HeadScales
     needs_epilogue: bool = False
     chooses_keys: bool = False
+    kernel_may_write: bool = False
     layout: LayerLayout | None = None
     v_pool: torch.Tensor | None = None
     summaries: torch.Tensor | None = None
@@ -94,20 +97,22 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
     if metadata.core.shape is not None:
         params = call_params.with_graph(params, metadata.core.any_batch)
     params = _with_ranks(params, setup, metadata.mapping)
-    params = choose_backend(setup.runner, params)
+    if layer.sparse is not None:
+        params = call_params.with_sparse(params, layer.sparse, layout, step.rows.single)
 
     plans = metadata.core.plans
-    plan = plans.get_or_create(params, lambda: _new_plan(params, step.device))
+    plan = _find_plan(params, setup, metadata, step.device)
     binding = Binding(
         plan=plan,
-        rule=_rule(layer, setup, plan, arguments),
+        rule=_rule(layer, setup, plan, arguments, manager),
         chooses_keys=bool(params.key_block or params.sparse),
         k_scale=common_scale(layer.k_scale),
         v_scale=common_scale(layer.v_scale),
         head_scales=head_scales(layer.k_scale, layer.v_scale, params.group_size, step.device),
     )
-    if layout is not None:
+    if manager is not None and layout is not None:
         _bind_pools(binding, layer, layout)
+        manager.core.note_rule(layer.layer_idx, binding.rule)
 
     rope = layer.rope
     if rope and arguments.rotary_cos_sin is None:
@@ -146,6 +151,8 @@ def _layout(layer: LayerSpec, manager: KVCacheManager) -> LayerLayout:
 
 def _bind_pools(binding: Binding, layer: LayerSpec, layout: LayerLayout) -> None:
     binding.layout = layout
+    binding.summaries = layout.summaries
+    binding.kernel_may_write = layout.summaries is None and not binding.chooses_keys
     binding.v_pool = layout.k[..., : layer.v_head_dim] if layout.v is None else layout.v
     if layout.v is not None and layer.kv_source_layer is None:
         binding.append = appender(layout.k, layout.v, binding.k_scale, binding.v_scale)
@@ -172,6 +179,23 @@ def _with_ranks(params: PlanParams, setup: LayerSetup, mapping: Mapping) -> Plan
     return params
 
 
+def _find_plan(params: PlanParams, setup: LayerSetup, metadata: AttentionMetadata, device: torch.device) -> Plan:
+    """Settles the backend, which may differ between the phases of a sparse layer, and finds or makes the plan."""
+    plans = metadata.core.plans
+    manager = metadata.kv_cache_manager
+    sparse = params.sparse
+    if sparse is None or manager is None:
+        params = choose_backend(setup.runner, params)
+        return plans.get_or_create(params, lambda: _new_plan(params, device))
+    if metadata.mapping.cp_size > 1 and not params.star:
+        raise UnsupportedError("no backend runs sparse under exact context parallelism; it combines with STAR")
+    phases = [choose_backend(setup.runner, each) for each in phase_params(params, sparse)]
+    params = replace(params, backend=setup.runner)
+    return plans.get_or_create(
+        params, lambda: SparsePlan(params, sparse, [_new_plan(each, device) for each in phases], manager)
+    )
+
+
 def _new_plan(params: PlanParams, device: torch.device) -> Plan:
     kernel = params.backend.make_batch_kernel(params, device)
     if kernel is None:
@@ -179,7 +203,7 @@ def _new_plan(params: PlanParams, device: torch.device) -> Plan:
     return BatchPlan(params, kernel)
 
 
-def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments) -> Rule:
+def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments, manager: KVCacheManager | None) -> Rule:
     """Describes the call for the prefix cache, which serves a page only to calls that would have computed the same."""
     details: dict[str, object] = {
         "softmax_scale": layer.softmax_scale,
@@ -203,9 +227,11 @@ def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments)
     has_unknown_inputs = bool(arguments.backend_tensors)
     if arguments.key_indices is not None:
         details["key_block"] = plan.params.key_block
-        has_unknown_inputs = True
-    if layer.sparse is not None:
-        details["sparse"] = layer.sparse
+        # A model's own indexer derives them from the tokens so far. Any others may differ from request to request.
+        has_unknown_inputs |= manager is None or not manager.core.has_index_keys
+    sparse = layer.sparse
+    if sparse is not None and sparse.prefill_threshold:
+        details["sparse_prefill"] = (sparse.prefill_threshold, sparse.recent_tokens, sparse.dense_prompt_tokens)
     if arguments.backend_tensors:
         details["tensors"] = frozenset(arguments.backend_tensors)
 
@@ -218,5 +244,6 @@ def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments)
         star=visibility.star,
         details=tuple(details.items()),
         publishes=visibility.publishes and not has_unknown_inputs,
+        publishes_decode=sparse is None or sparse.decode_tokens is None,
         publishes_paths=visibility.publishes_paths and not has_unknown_inputs,
     )

@@ -7,6 +7,7 @@ import torch
 
 from attnmux.arrays import as_int
 from attnmux.configs.layer import AttentionInputType
+from attnmux.configs.sparse import SparseParams
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.forward.arguments import Arguments
 from attnmux.forward.layer import DTYPES, LayerSpec, optional_size
@@ -82,6 +83,19 @@ def with_graph(params: PlanParams, any_batch: bool) -> PlanParams:
             "number of such tokens changes from step to step; give all the rows to one call"
         )
     return replace(params, graph=True, any_batch=any_batch)
+
+
+def with_sparse(params: PlanParams, sparse: SparseParams, layout: LayerLayout | None, decodes: bool) -> PlanParams:
+    """Adds a layer's `sparse`, unless the call runs dense. `decodes` says that each row of the step has one token."""
+    if params.mask != "causal" or params.window or params.chunk:
+        return params
+    if layout is None or layout.summaries is None:
+        raise InvalidInputError("a layer with sparse needs a KV cache with page_summaries=True")
+    if params.graph and not params.any_batch:
+        is_sparse = decodes and sparse.decode_tokens is not None
+    else:
+        is_sparse = bool(sparse.decode_tokens or sparse.prefill_threshold)
+    return replace(params, sparse=sparse) if is_sparse else params
 
 
 def without_cache(params: PlanParams, layer: LayerSpec) -> PlanParams:

@@ -14,7 +14,7 @@ from attnmux.forward.epilogue import Epilogue
 from attnmux.forward.kernel import Inputs, InputsWithExtras, Operands
 from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec, optional_size
 from attnmux.forward.sources import check_source_has_written
-from attnmux.forward.store import Projections, store_keys, store_latents
+from attnmux.forward.store import Projections, store_keys, store_latents, summarise_filled_pages
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.step import Step
 from attnmux.private_torch import current_device_index
@@ -83,6 +83,8 @@ class ForwardPath:
             projections = store_keys(layer, arguments, binding, step)
         else:
             projections = store_latents(layer, layer.mla_params, arguments, binding, step)
+        if binding.summaries is not None:
+            summarise_filled_pages(layer, binding, step)
         out, lse = self._run_kernels(arguments, binding, projections, mask, bias, epilogue)
         step.note_write(layer.layer_idx, binding.rule, plan.first_row, plan.last_row)
 

@@ -14,6 +14,7 @@ from attnmux.forward.scales import NO_HEAD_SCALES
 from attnmux.forward.sources import read_back
 from attnmux.metadata.step import Step
 from attnmux.ops.rope import RotaryTable, Rotation
+from attnmux.ops.selection import update_summaries
 from attnmux.ops.write import Part, write
 
 _NO_KEYS = torch.empty(0, 0, 0, device="cpu")  # The inputs of a layer that brings no keys, where no kernel reads them.
@@ -54,7 +55,7 @@ def store_keys(layer: LayerSpec, arguments: Arguments, binding: Binding, step: S
     if layer.rope is not None or arguments.qkv_bias is not None or binding.head_scales is not NO_HEAD_SCALES:
         return _transform_and_store(layer, Projections(q, q, k, v), arguments, binding, slots)
     if binding.append is not None and slots is not None and plan.num_keys:
-        if plan.writes_cache and not binding.chooses_keys:
+        if plan.writes_cache and binding.kernel_may_write:
             return Projections(q, q, k, v, slots)
         binding.append(k, v, slots)
     return Projections(q, q, k, v)
@@ -244,6 +245,13 @@ def _rotation_by(layer: LayerSpec, table: torch.Tensor) -> Rotation:
     neox = positions is not None and positions.is_neox
     at_end = layer.latent is not None
     return Rotation(table, neox, at_end)
+
+
+def summarise_filled_pages(layer: LayerSpec, binding: Binding, step: Step) -> None:
+    """Follows a layer's write. A dense layer does it too, since a sparse one may come to read its pages."""
+    slots = _slots(binding, step)
+    if layer.kv_source_layer is None and binding.layout and binding.summaries is not None and slots is not None:
+        update_summaries(binding.layout.k, binding.summaries, slots)
 
 
 def _slots(binding: Binding, step: Step) -> torch.Tensor | None:
