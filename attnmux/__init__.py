@@ -28,6 +28,7 @@ from attnmux.errors import (
     UnsupportedError,
 )
 from attnmux.forward.backend import AttentionBackend
+from attnmux.forward.sparse_stats import KeysRead, keys_read
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.request_state import RequestState
@@ -65,6 +66,7 @@ __all__ = [
     "InvalidInputError",
     "KVCacheManager",
     "KVCacheParams",
+    "KeysRead",
     "KvCacheConfig",
     "MLAParams",
     "Mapping",
@@ -92,6 +94,7 @@ __all__ = [
     "available_backends",
     "create_attention",
     "get_attention_backend",
+    "keys_read",
     "merge_states",
     "open_states",
     "pack_padded",
