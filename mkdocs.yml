@@ -21,6 +21,7 @@ nav:
       - cache.md
       - saving.md
       - long-context.md
+      - sparse.md
       - star.md
       - transformers.md
       - porting.md

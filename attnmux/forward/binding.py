@@ -203,7 +203,9 @@ def _new_plan(params: PlanParams, device: torch.device) -> Plan:
     return BatchPlan(params, kernel)
 
 
-def _rule(layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments, manager: KVCacheManager | None) -> Rule:
+def _rule(
+    layer: LayerSpec, setup: LayerSetup, plan: Plan, arguments: Arguments, manager: KVCacheManager | None
+) -> Rule:
     """Describes the call for the prefix cache, which serves a page only to calls that would have computed the same."""
     details: dict[str, object] = {
         "softmax_scale": layer.softmax_scale,

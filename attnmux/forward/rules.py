@@ -13,6 +13,7 @@ from attnmux.arrays import Ints, ranges
 from attnmux.configs.layer import AttentionInputType
 from attnmux.errors import UnsupportedError
 from attnmux.forward import bidirectional
+from attnmux.forward.phases import of_phase
 from attnmux.forward.segments import Group, Segments
 from attnmux.forward.stripes import groups_of_rank
 from attnmux.limits import MAX_POSITION
@@ -54,7 +55,7 @@ def visible_groups(
     groups = _groups_of_rules(rows, first_row, last_row, params, fixed)
     if rows.stripes:
         return groups_of_rank(groups, rows.stripes, params, fixed)
-    return groups
+    return of_phase(groups, rows, params)
 
 
 def _groups_of_rules(rows: Rows, first_row: int, last_row: int, params: PlanParams, fixed: bool) -> list[Group]:
@@ -262,7 +263,8 @@ def _as_group(runs: Spans, keys: _KeyRange, rows: Rows, params: PlanParams, fixe
     if not fixed:
         if np.count_nonzero(k_len) < len(k_len):
             segments = segments.take(k_len > 0)
-        if not rows.single and not keys.causal:
+        # Under a sparse prefill, each run of queries must start a tile in all of its groups.
+        if not (rows.single or keys.causal or params.sparse or params.masks_pages):
             segments = _join_queries(segments)
 
     causal = keys.causal

@@ -86,7 +86,9 @@ class _Chooser:
         among = (q, summaries, self._lists.pages, self._candidates, params.scale * inputs.k_scale)
         if sparse.prefill_threshold and params.masks_pages:
             threshold = sparse.prefill_threshold
-            chosen.page_mask = pages_above(*among, threshold, params.tile_tokens, self._max_pages, self._tallies.prefill)
+            chosen.page_mask = pages_above(
+                *among, threshold, params.tile_tokens, self._max_pages, self._tallies.prefill
+            )
             chosen.token_tiles = self._token_tiles
         elif sparse.decode_tokens:
             budget = max(ceil_div(sparse.decode_tokens, params.page_size), 1 + recent_pages(sparse, params.page_size))

@@ -59,7 +59,7 @@ class Needles:
         firsts = torch.tensor([first_page_read(position) for position in range(start, end)], device=t.device)
         always = (pages == 0) | (pages >= firsts[:, None])
         if "star" in rules:
-            always |= pages == 2  # the anchor's last
+            always |= (pages == 2) & (t >= 200)  # the anchor's last
         heads = []
         for head, needle in enumerate(self.needles):
             mask = (always | (pages == needle)) & (torch.arange(end, device=t.device) <= t)
