@@ -2,17 +2,18 @@
 
 The rules give segments in positions, as on one rank. Here each keeps only the keys that this rank stores, which are
 consecutive slots although their positions have gaps. Where a mask needs no more than the keys' order, the gaps can be
-closed. With blocks of 2 and 2 ranks, rank 0 has these keys, and each letter is one causal segment:
+closed. With blocks of 2 and 2 ranks, rank 0 has these keys, and each letter is one segment:
 
-    key      0 1 4 5            A run of queries starts at one of the rank's blocks, and ends before the next.
+    key      0 1 4 5
     query 0  a . . .
           1  a a . .
-          2  a a . .
-          3  a a . .
-          4  b b b .
-          5  b b b b
+          2  b b . .
+          3  b b . .
+          4  c c c .
+          5  c c c c
 
-Where true distances matter, as at a window's edge or under a bias, each block becomes a segment of its own.
+The queries are cut at every block, since kernels expect a causal segment either to end with its last query's own key or
+to lie wholly before its queries. Under a bias or a custom mask the true distances matter, so the keys are cut too.
 """
 
 import numpy as np
@@ -34,19 +35,11 @@ def groups_of_rank(groups: list[Group], stripes: Stripes, params: PlanParams, fi
     _check_supported(params, needs_distances, fixed)
     parts = []
     for group in groups:
-        segments = group.segments
-        if group.causal or group.window:
-            period = 1 if fixed else stripes.period
-            segments = _visible_keys(_cut_queries(segments, period, stripes.first_position), group)
-        runs = group._replace(segments=segments)
-        if fixed:
-            parts.append(_close_gaps(runs, stripes))  # Each query stands alone, and has only the keys that it sees.
-        elif needs_distances or (group.window and group.window <= stripes.period):
-            parts += _block_by_block(runs, stripes)
-        elif group.window:
-            parts += _split_at_window_edge(runs, group.window, stripes)
-        else:
-            parts.append(_close_gaps(runs, stripes))
+        for part in _without_window(group, stripes.block_size, fixed):
+            if needs_distances:
+                parts += _block_by_block(part, stripes)
+            else:
+                parts.append(_close_gaps(part, stripes))
     if fixed:
         return parts
     return [part.take(part.segments.k_len > 0) for part in parts if part.segments.k_len.any()]
@@ -67,7 +60,31 @@ def _check_supported(params: PlanParams, needs_distances: bool, fixed: bool) -> 
         )
 
 
-def _cut_queries(segments: Segments, period: int, phase: int) -> Segments:
+def _without_window(group: Group, block_size: int, fixed: bool) -> list[Group]:
+    """Cuts a masked group's queries at every block, and turns its window into ranges of keys."""
+    if not (group.causal or group.window):
+        return [group]
+    if fixed:  # The blocks move from step to step, but a graph's segments must not. So each token stands alone.
+        singles = _visible_keys(_cut_queries(group.segments, period=1), group.window)
+        return [group._replace(segments=singles, window=None)]
+    runs = _cut_queries(group.segments, block_size)
+    if not group.window:
+        return [group._replace(segments=_visible_keys(runs, None))]
+
+    # The window's edge crosses one block in each run. All of the run's queries see the keys after that block.
+    runs = _visible_keys(_cut_queries(runs, block_size, phase=group.window - 1), group.window)
+    first_edge = runs.k_start + runs.offset - (group.window - 1)
+    edge_block_end = (first_edge // block_size + 1) * block_size
+    in_edge_block = np.clip(edge_block_end - runs.k_start, 0, runs.k_len)
+    later_keys = runs.keys(in_edge_block, runs.k_len - in_edge_block)
+    edge_keys = _visible_keys(_cut_queries(runs.keys(0, in_edge_block), period=1), group.window)
+    return [
+        group._replace(segments=later_keys, window=None),
+        group._replace(segments=edge_keys, causal=False, window=None),
+    ]
+
+
+def _cut_queries(segments: Segments, period: int, phase: int = 0) -> Segments:
     """Cuts before each query whose position is `phase` modulo `period`."""
     first = segments.k_start + segments.offset
     into_period = (first - phase) % period
@@ -79,12 +96,12 @@ def _cut_queries(segments: Segments, period: int, phase: int) -> Segments:
     return pieces.queries(start, np.minimum(period_start + period, pieces.q_len) - start)
 
 
-def _visible_keys(segments: Segments, group: Group) -> Segments:
+def _visible_keys(segments: Segments, window: int | None) -> Segments:
     """Drops the keys that a causal mask or a window hides from all of a segment's queries."""
     end = np.clip(segments.offset + segments.q_len, 0, segments.k_len)
-    if not group.window:
+    if not window:
         return segments.keys(0, end)
-    start = np.clip(segments.offset - (group.window - 1), 0, end)
+    start = np.clip(segments.offset - (window - 1), 0, end)
     return segments.keys(start, end - start)
 
 
@@ -99,7 +116,7 @@ def _close_gaps(group: Group, stripes: Stripes) -> Group:
         k_len=k_len,
         offset=np.maximum(seen_by_first_query - 1, 0),
     )
-    return group._replace(segments=closed, window=None)
+    return group._replace(segments=closed)
 
 
 def _block_by_block(group: Group, stripes: Stripes) -> list[Group]:
@@ -117,12 +134,3 @@ def _block_by_block(group: Group, stripes: Stripes) -> list[Group]:
         parts.append(group._replace(segments=block))
         start = block_end
     return parts
-
-
-def _split_at_window_edge(group: Group, window: int, stripes: Stripes) -> list[Group]:
-    """Only the first few keys leave the window within a run of queries. The others need just the causal mask."""
-    segments = group.segments
-    leaving = np.clip(segments.offset + segments.q_len - window, 0, segments.k_len)
-    staying = group._replace(segments=segments.keys(leaving, segments.k_len - leaving))
-    edge = group._replace(segments=segments.keys(0, leaving))
-    return [_close_gaps(staying, stripes), *_block_by_block(edge, stripes)]

@@ -12,10 +12,14 @@ import torch.distributed as dist
 
 import attnmux
 from attnmux import InvalidInputError, KVCacheParams, UnsupportedError
+from attnmux.forward.ranks import RankMerge
 from attnmux.forward.rules import visible_groups
 from attnmux.metadata.rows import Rows
+from attnmux.ops.merge import merge_stacked
 from attnmux.parallel import exchange
 from attnmux.parallel.stripes import Stripes
+from tests.backends.hopper.work import HopperInTorch
+from tests.backends.test_routes import RoutedLikeFlashInfer, RoutedLikeTriton, whimsical_costs  # noqa: F401
 from tests.helpers import assert_close, make_cache, make_metadata
 from tests.parallel.processes import run_in_processes
 
@@ -69,6 +73,9 @@ def test_the_ranks_segments_cover_dense_attention_once(rule, block, ranks):
             rows.stripe_across_ranks(stripes)
             groups = visible_groups(rows, 0, rows.count, params)
             split += visible_pairs(groups, stripes.position_of)
+            for segments in (group.segments for group in groups if group.causal):
+                is_aligned = segments.offset + segments.q_len == segments.k_len
+                assert (is_aligned | ~segments.needs_causal_mask() | (segments.k_len == 0)).all()
             for segments in (group.segments for group in groups):
                 assert (segments.k_start + segments.k_len <= rows.slots[segments.row]).all()
                 assert not graph or segments.size in (len(lens), sum(lens))
@@ -113,9 +120,9 @@ def test_what_cannot_be_split_is_refused_before_anything_changes():
 class Rank:
     """One rank beside a dense layer of its own, which runs the same calls on a cache that holds everything."""
 
-    def __init__(self, mapping, backend="VANILLA", device="cpu", seed=0, pool=512, layer=None, **options):
+    def __init__(self, mapping, backend="VANILLA", device="cpu", seed=0, pool=512, layer=None, wide=False, **options):
         self.mapping, self.options, self.device = mapping, options, device
-        self.dtype, self.size = (torch.float32, 16) if device == "cpu" else (torch.bfloat16, 128)
+        self.dtype, self.size = (torch.bfloat16, 128) if wide or device == "cuda" else (torch.float32, 16)
         shape = {"page": 4 if device == "cpu" else 16, "size": self.size, "dtype": self.dtype, "device": device}
         self.caches = make_cache(pool, mapping=mapping, **shape), make_cache(2048, **shape)
         self.metadata, self.dense = (make_metadata(cache) for cache in self.caches)
@@ -167,6 +174,28 @@ class Rank:
             qkv = self.draw(sum(lens))
             self.metadata.prepare(lens, kv_cache_params=KVCacheParams(True, cached, table))
             assert_close(self.run(self.metadata, qkv), self.expect(["a", "b"], lens, qkv))
+
+
+@pytest.mark.parametrize("backend", [RoutedLikeFlashInfer, RoutedLikeTriton, HopperInTorch])
+@pytest.mark.parametrize("window", [None, 10, 40])
+@pytest.mark.usefixtures("whimsical_costs")
+def test_the_gpu_backends_routes_take_a_ranks_segments(backend, window, monkeypatch):
+    """The ranks take turns in one process, and the test merges their results."""
+    monkeypatch.setattr(RankMerge, "update", lambda *_: None)
+    options = {"attention_window_size": window, "return_lse": True}
+    ranks = [Rank(mapping_of(rank, 3, block=8), wide=True, **options) for rank in range(3)]
+    dense, layer = ranks[0], backend(0, 4, 128, 2)
+    for ids, lens in ([0, 1], [130, 3]), ([2, 0, 1], [30, 55, 1]), ([0, 1, 2], [1, 1, 1]), ([0, 2], [3, 2]):
+        qkv, parts = dense.draw(sum(lens)), []
+        for rank in ranks:
+            with rank.metadata.step(ids, lens):
+                out, lse = layer(qkv, None, None, rank.metadata, **rank.options)
+            parts.append((out.view(-1, 4, 128).float(), lse))
+        merged, _ = merge_stacked(*map(torch.stack, zip(*parts, strict=True)))
+        assert_close(merged.flatten(1).bfloat16(), dense.expect(ids, lens, qkv)[0])
+        if 2 not in dense.caches[1]:  # The later steps then share a prefix.
+            for cache in [*(rank.caches[0] for rank in ranks), dense.caches[1]]:
+                cache.fork(0, 2)
 
 
 def on_the_cpu(rank, size):
