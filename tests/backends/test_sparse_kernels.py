@@ -24,17 +24,20 @@ def compare_with_vanilla(backend, cache, layer, cached, lens, tensors, graph_tok
     cache.add_dummy_requests(ids, cached)
     pool = cache.get_buffers(0)
     pool.copy_(torch.randn(pool.shape, device=DEVICE))
+    if cache.config.page_summaries:
+        cache.refresh_summaries()
+    total = sum(lens)
     results = []
     for name in backend, "VANILLA":
         metadata = make_metadata(cache)
-        options = dict(layer)
-        if name == "VANILLA":
-            options.pop("batch_invariant", None)
-        elif graph_tokens:
+        tokens = total
+        if graph_tokens and name != "VANILLA":
+            tokens = graph_tokens
             metadata = metadata.create_cuda_graph_metadata(len(lens), max_num_tokens=graph_tokens)
-        attention = attnmux.create_attention(name, 0, **options) if isinstance(name, str) else name(0, **options)
+        attention = attnmux.create_attention(name, 0, **layer) if isinstance(name, str) else name(0, **layer)
         with metadata.step(ids, lens):
-            results.append(attention(*tensors, metadata, return_lse=True, **call))
+            inputs = [x if x is None else x[:tokens] for x in tensors]
+            results.append([x[:total] for x in attention(*inputs, metadata, return_lse=True, **call)])
         for request, new in zip(ids, lens, strict=True):
             cache.rewind(request, new)
     (out, lse), (expected, expected_lse) = results
@@ -80,3 +83,20 @@ def test_triton_reads_indexed_latents():
 @pytest.mark.parametrize(("heads", "count"), [(128, 2500), (20, 70)])
 def test_flashinfer_reads_indexed_latents(heads, count):
     compare_indexed_mla("FLASHINFER", heads, count, [5000, 0, 90], [1, 3, 2])
+
+
+@pytest.mark.parametrize(
+    ("heads", "page", "history", "graph_tokens"), [(7, 4, 90, None), (24, 1, 1100, None), (7, 4, 90, 48)]
+)
+def test_triton_reads_the_pages_that_a_sparse_layer_chooses(heads, page, history, graph_tokens):
+    """The tiles of a page mask do not fill the kernel's, and the longest history takes two rounds of listing."""
+    torch.manual_seed(0)
+    shape = {"page": page, "kv_heads": 1, "size": 16, "dtype": torch.float16, "device": DEVICE}
+    cache = make_cache(2048, **shape, page_summaries=True)
+    lens = [280 // heads, 1, 2]
+    tensors = [torch.randn(48, count, 16, dtype=torch.float16, device=DEVICE) * 2 for count in (heads, 1, 1)]
+    sparse = attnmux.SparseParams(decode_tokens=24, prefill_threshold=0.95, recent_tokens=4, dense_prompt_tokens=1)
+    layer = {"num_heads": heads, "head_dim": 16, "num_kv_heads": 1, "sparse": sparse}
+    compare_with_vanilla("TRITON", cache, layer, [history, 70, 30], lens, tensors, graph_tokens)
+    shares = attnmux.keys_read(cache)
+    assert shares.prefill < 0.9 and shares.decode < 0.5
