@@ -153,6 +153,8 @@ class CheckedCalls:
             layer, window = calls[i]
             k = torch.tensor([key[i] for key in keys], dtype=torch.float32).view(-1, 1)
             layer(k * 0, k, -k, metadata, attention_window_size=window, **options)
+            if i == 0:  # It has an indexer.
+                self.cache.get_index_buffers(0).view(-1, 1)[metadata.core.latest_step().slots[0]] = 2 * k
 
     def write_states(self, keys, lens):
         """Like a real layer, it reads each row's state only after the earlier rows have written theirs."""
@@ -230,4 +232,10 @@ class CheckedCalls:
             held &= expected != 0  # What a skipped layer holds is anyone's guess.
             if pool[page, :, t % self.page][held].tolist() != (expected[held, None] * [1, -1]).tolist():
                 return False
+            layout = self.cache.core.layout(layer)
+            if layout.index_keys is not None:
+                assert (layout.index_keys.numpy()[page, t % self.page, 0, 0] == 2 * expected)[held].all()
+            if layout.summaries is not None:
+                full = page[held & (t % self.page == self.page - 1)]
+                assert np.allclose(layout.summaries.numpy()[full, 0, 0], pool[full, 0].mean(1))
         return True

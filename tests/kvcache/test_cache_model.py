@@ -19,6 +19,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import attnmux
 from tests.helpers import make_metadata
 from tests.kvcache.cache_model import LAYERS, PROMPTS, CheckedCalls, Request, Way, keys_of, seeds
+from tests.kvcache.leaving_rules import LeavingRules
 from tests.kvcache.prompt_rules import PromptRules
 
 pytestmark = pytest.mark.usefixtures("torch_modes_restored")
@@ -28,7 +29,7 @@ class Failure(Exception):
     pass
 
 
-class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
+class CacheMachine(PromptRules, LeavingRules, CheckedCalls, RuleBasedStateMachine):
     @initialize(
         reuse=st.sampled_from([True, True, False]),
         windows=st.sampled_from([(None, None), (None, None), (4, None), (3, 3), (1, 6)]),
@@ -38,9 +39,15 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
         tokens=st.sampled_from([48, 24]),
         state=st.sampled_from([None, None, "with checkpoints", "with checkpoints", "without"]),
         host_bytes=st.sampled_from([None, 400, 4000]),
+        summaries=st.booleans(),
     )
-    def build(self, reuse, windows, sinks, max_rewind, page, tokens, state, host_bytes):
-        options = {"max_attention_window": windows, "sink_token_length": sinks, "max_rewind_tokens": max_rewind}
+    def build(self, reuse, windows, sinks, max_rewind, page, tokens, state, host_bytes, summaries):
+        options = {
+            "page_summaries": summaries,
+            "max_attention_window": windows,
+            "sink_token_length": sinks,
+            "max_rewind_tokens": max_rewind,
+        }
         self.options = {"enable_block_reuse": reuse, "host_cache_size": host_bytes if reuse else None, **options}
         self.state_shapes = [{"hash": ((), torch.int64)} if state else None]
         self.cache = self.make_cache(page, max_tokens=tokens, max_state_slots=tokens // 6 * (max_rewind + 1))
@@ -60,7 +67,13 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
         self.admit(np.random.default_rng(0), None, prefill=True)
 
     def make_cache(self, page, **sizes):
-        shape = {"num_layers": LAYERS, "num_kv_heads": 1, "head_dim": 1, "tokens_per_block": page}
+        shape = {
+            "num_layers": LAYERS,
+            "num_kv_heads": 1,
+            "head_dim": 1,
+            "tokens_per_block": page,
+            "index_head_dim": [1, None],
+        }
         config = attnmux.KvCacheConfig(**self.options | sizes)
         return attnmux.KVCacheManager(
             config, **shape, dtype=torch.float32, device="cpu", state_shapes=self.state_shapes
@@ -335,41 +348,6 @@ class CacheMachine(PromptRules, CheckedCalls, RuleBasedStateMachine):
 
     @precondition(lambda self: self.requests)
     @rule(rng=seeds)
-    def swap(self, rng):
-        swapped = [name for name, request in self.requests.items() if request.swapped]
-        if swapped and (not self.ready() or rng.random() < 0.7):
-            self.requests[swapped[0]].swapped = not self.attempt(lambda: self.cache.swap_in(swapped[0]))
-        else:
-            (name,) = self.pick(rng)
-            self.call(lambda: self.cache.swap_out(name))
-            self.requests[name].swapped = True
-
-    @precondition(lambda self: self.ready() and len(self.requests) < 7)
-    @rule(rng=seeds, page=st.sampled_from([1, 2, 5]), lazy=st.booleans())
-    def export_and_load(self, rng, page, lazy):
-        """A request comes back under a new id, by way of a cache with another page size."""
-        (name,) = self.pick(rng)
-        other = self.make_cache(page, max_tokens=1000, max_state_slots=8, host_cache_size=None)
-        other.load(0, self.cache.export(name, lazy=lazy))
-        other.check_integrity()
-        state = other.export(0, lazy=lazy)
-        if self.attempt(lambda: self.cache.load(self.count + 1, state)):
-            request = self.requests[self.add(self.requests[name].copy())]
-            request.reused, request.hit_weights = len(request.tokens), None
-            if rng.random() < 0.5:
-                self.drop(name)
-
-    @rule()
-    def evict(self):
-        """Takes and spoils every page that the fullest pool calls free."""
-        count = self.cache.get_num_free_blocks() * self.page
-        if self.run_step(["filler"], [count], [(-5, -5)] * count, self.way):
-            self.cache.free("filler")
-        else:
-            assert self.states is not None and self.cache.stats().free_state_slots <= self.max_rewind
-
-    @precondition(lambda self: self.requests)
-    @rule(rng=seeds)
     def free(self, rng):
         self.drop(list(self.requests)[rng.integers(len(self.requests))])
 
@@ -417,7 +395,15 @@ def test_a_busy_prefix_cache(windows, page, state, host_bytes):
     """Hypothesis leaves out many rules in each run, so its requests seldom meet in the index. These always do."""
     machine, rng = CacheMachine(), np.random.default_rng(page)
     machine.build(
-        reuse=True, windows=windows, sinks=0, max_rewind=16, page=page, tokens=96, state=state, host_bytes=host_bytes
+        reuse=True,
+        windows=windows,
+        sinks=0,
+        max_rewind=16,
+        page=page,
+        tokens=96,
+        state=state,
+        host_bytes=host_bytes,
+        summaries=page == 3,
     )
     for _ in range(40):
         machine.serve_prompts(rng)
