@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import attnmux
-from attnmux import InvalidInputError, KVCacheParams, UnsupportedError
+from attnmux import CacheType, InvalidInputError, KVCacheParams, UnsupportedError
 from attnmux.forward.ranks import RankMerge
 from attnmux.forward.rules import visible_groups
 from attnmux.metadata.rows import Rows
@@ -198,6 +198,32 @@ def test_the_gpu_backends_routes_take_a_ranks_segments(backend, window, monkeypa
                 cache.fork(0, 2)
 
 
+def check_other_kinds_of_layer(mapping):
+    """MLA's generation layer, an FP8 cache under a custom mask, and cross attention, which every rank holds whole."""
+    generator = torch.Generator().manual_seed(0)
+    mla = attnmux.MLAParams(q_lora_rank=8, kv_lora_rank=12, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8)
+    q, k, latent = (torch.randn(30, width, generator=generator) for width in (32, 32, 16))
+    mask = [torch.rand(30, 30, generator=generator) < 0.5]
+    cases = [
+        ({"mla_params": mla}, {"kv_heads": 1, "cache_type": CacheType.SELFKONLY}, None, {"latent_cache": latent}),
+        (
+            {"quant_config": attnmux.QuantConfig("FP8")},
+            {"dtype": torch.float8_e4m3fn},
+            k,
+            {"attention_mask": "custom", "attention_mask_data": mask},
+        ),
+        ({}, {"cache_type": CacheType.CROSS}, k, {}),
+    ]
+    for layer_options, cache_options, keys, options in cases:
+        layer, outputs = attnmux.VanillaAttention(0, 2, 16, **layer_options), []
+        seq_lens_kv = [30] if cache_options.get("cache_type") == CacheType.CROSS else None
+        for each in mapping, None:
+            metadata = make_metadata(make_cache(size=16, mapping=each, **cache_options))
+            with metadata.step([0], [30], seq_lens_kv=seq_lens_kv):
+                outputs.append(layer(q, keys, keys, metadata, **options))
+        assert_close(*outputs)
+
+
 def on_the_cpu(rank, size):
     rope = attnmux.PositionalEmbeddingParams("rope_gpt_neox", attnmux.RopeParams(16))
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3], [0, 1, 2], [0])]
@@ -207,6 +233,7 @@ def on_the_cpu(rank, size):
         engine.replay()
     Rank(mapping_of(rank, size), layer={"pos_embd_params": attnmux.PositionalEmbeddingParams("alibi")}).converse()
     Rank(mapping_of(rank, size)).use_own_tables()
+    check_other_kinds_of_layer(mapping_of(rank, size))
     Rank(mapping_of(rank, size, tp_size=2, group=groups[rank % 2]), seed=rank % 2).converse()
     if rank < 3:
         Rank(mapping_of(rank, 3, block=1, group=groups[2]), "AUTO").converse()
