@@ -12,7 +12,7 @@ from attnmux.errors import BackendUnavailableError
 from attnmux.forward.backend import AttentionBackend
 from attnmux.forward.kernel import BatchKernel
 from attnmux.metadata.params import PlanParams
-from attnmux.ops.dispatch import gpu_capability
+from attnmux.ops.dispatch import gpu_capability, gpu_needed
 
 _OLDEST_NVRTC = (12, 6)
 
@@ -43,8 +43,8 @@ class HopperAttention(AttentionBackend):
     @classmethod
     def missing(cls) -> list[str]:
         """Returns what this machine lacks, and how to get it."""
-        if gpu_capability() != (9, 0) or torch.version.hip is not None:
-            return ["it needs an NVIDIA GPU of compute capability 9.0, such as an H100 or H200"]
+        if gpu_capability() != (9, 0):
+            return [gpu_needed("9.0, such as an H100 or H200")]
         return list(_missing_software())
 
     @classmethod
