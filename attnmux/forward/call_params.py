@@ -87,9 +87,9 @@ def with_graph(params: PlanParams, any_batch: bool) -> PlanParams:
 
 def with_sparse(params: PlanParams, sparse: SparseParams, layout: LayerLayout | None, decodes: bool) -> PlanParams:
     """Adds a layer's `sparse`, unless the call runs dense. `decodes` says that each row of the step has one token."""
-    if params.mask != "causal" or params.window or params.chunk:
+    if layout is None or params.mask != "causal" or params.window or params.chunk:
         return params
-    if layout is None or layout.summaries is None:
+    if layout.summaries is None:
         raise InvalidInputError("a layer with sparse needs a KV cache with page_summaries=True")
     if params.graph and not params.any_batch:
         is_sparse = decodes and sparse.decode_tokens is not None

@@ -25,6 +25,8 @@ from attnmux.metadata.step import Step
 from attnmux.ops.selection import Candidates, pages_above, top_pages
 from attnmux.uploads import StagedArrays
 
+_PAGE_STEP = 32  # The bound on a row's pages grows by so many at a time, so that most steps repeat the last launches.
+
 
 def phase_params(params: PlanParams, sparse: SparseParams) -> list[PlanParams]:
     """Returns the parameters of the plans that run a sparse layer. Either phase may be dense."""
@@ -60,21 +62,16 @@ class _Chooser:
         if params.masks_pages:
             tiles = with_dense_ends(tiles, rows, tokens.start, self._sparse)
             token_tiles[ranges(tiles.q_start, tiles.q_len)] = np.arange(len(tiles.row)).repeat(tiles.q_len)
-        self._max_pages = self._most_pages if params.graph else int(tiles.end.max())
         if params.graph:
+            self._max_pages = self._most_pages
             tiles = self._padded(tiles, rows, num_tokens)
+        else:
+            self._max_pages = ceil_div(int(tiles.end.max()), _PAGE_STEP) * _PAGE_STEP
 
         listed = self._whole_rows(tiles, rows)
         bounds = self._lists.bounds(listed, by_token=False)
-        candidates = Candidates(
-            q_start=tiles.q_start,
-            q_len=tiles.q_len,
-            list_start=bounds[tiles.row],
-            anchor_end=tiles.anchor_end,
-            own_start=tiles.own_start,
-            recent=tiles.recent,
-            end=tiles.end,
-        )
+        fields = {**tiles._asdict(), "list_start": bounds[tiles.row]}
+        candidates = [fields[name] for name in Candidates._fields]
         _, self._token_tiles, *on_device = self._lists.stage(listed, step, False, bounds, token_tiles, *candidates)
         self._candidates = Candidates(*on_device)
 

@@ -7,6 +7,7 @@ import attnmux
 from attnmux import InvalidInputError, SparseParams, UnsupportedError, keys_read
 from attnmux.testing import reference_attention, relative_error
 from tests.helpers import assert_close, make_cache, make_metadata
+from tests.parallel.processes import run_in_processes
 
 PAGE = 16
 SIZE = 128
@@ -173,6 +174,40 @@ def test_star_s_tiles_choose_among_the_anchor_and_their_block():
     assert_close(*needles.feed({0: (560, 561)}), needles.decode(560))
 
 
+def on_one_of_star_s_ranks(rank, size):
+    """The second needle lies on rank 1. A query that finds it has nearly the log-sum-exp of a dense one."""
+    mapping = attnmux.Mapping(size, rank, 1, size, {"block_size": 192, "cp_anchor_size": 40})
+    for sparse, tolerance in [(SparseParams(600, 1e-30), 1e-4), (SPARSE, 0.05)]:
+        needles = Needles("STAR", sparse, needles=(1, 14), mapping=mapping)
+        needles.cache.core.layout(0).summaries.fill_(torch.nan)  # Only those of full pages may be used.
+        share = attnmux.star_partition(560, mapping)
+        steps = [(chunk, 1) for chunk in share.split(90)] + [(torch.arange(560, 570), 0), (torch.tensor([570]), 0)]
+        for positions, num_contexts in steps:
+            qkv = [x[positions] for x in (needles.q, needles.k, needles.v)]
+            with needles.metadata.step([0], [len(positions)], num_contexts=num_contexts, prompt_lens=[560]):
+                _, lse = needles.layer(*qkv, needles.metadata, return_lse=True)
+            star = (192, 40) if num_contexts else None
+            _, expected = reference_attention(qkv[0], needles.k, needles.v, positions=positions, star=star)
+            has_needle = expected > 9
+            assert lse.isfinite().all()
+            assert ((lse - expected).abs()[has_needle | (sparse is not SPARSE)] < tolerance).all()
+        assert (keys_read(needles.cache).decode < 0.3) == (sparse is SPARSE)
+
+
+@pytest.mark.slow
+def test_star_across_ranks(tmp_path, monkeypatch):
+    run_in_processes(on_one_of_star_s_ranks, 3, "gloo", tmp_path, monkeypatch)
+
+
+def test_a_layer_that_reads_another_s_keys_chooses_by_that_layer_s_summaries():
+    needles = Needles(layers=2, kv_heads=[2, None])
+    reader = attnmux.VanillaAttention(1, 8, SIZE, 2, kv_source_layer=0, sparse=SPARSE)
+    q, k, v = needles.inputs([(0, 300)])
+    with needles.metadata.step([0], [300]):
+        out = needles.layer(q, k, v, needles.metadata)
+        assert_close(reader(q, None, None, needles.metadata), out)
+
+
 def test_the_share_of_keys_read():
     needles = Needles(sparse=SparseParams(decode_tokens=3 * PAGE, recent_tokens=PAGE))
     needles.feed({0: (0, 191)})
@@ -204,12 +239,15 @@ def test_sparse_decode_shares_its_prompts_with_dense_layers_and_nothing_after_th
     assert_close(*needles.feed({1: (80, 100)}, attnmux.VanillaAttention(0, 8, SIZE, 2)), needles.dense(80, 100))
 
 
-def test_a_call_with_a_window_is_dense():
+def test_a_call_with_a_window_or_without_a_cache_is_dense():
     needles = Needles()
     qkv = needles.inputs([(0, 300)])
     with needles.metadata.step([0], [300]):
         out = needles.layer(*qkv, needles.metadata, attention_window_size=200)
     assert_close(out, reference_attention(*qkv, window=200)[0])
+    uncached = make_metadata()
+    with uncached.step(None, [300]):
+        assert_close(needles.layer(*qkv, uncached), needles.dense(0, 300))
 
 
 def test_what_cannot_be_sparse_is_refused():
