@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "gpus": [_gpu(index) for index in range(num_gpus)],
         "backends": backends,
         "auto": _auto_order(num_gpus),
-        "notes": _notes(backends["FLASHINFER"]["available"]),
+        "notes": _notes(has_flashinfer=bool(backends["FLASHINFER"]["available"])),
     }
 
 

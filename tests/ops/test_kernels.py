@@ -17,6 +17,7 @@ from tests.pages import ROOT
 H100_SHARED_BYTES = 227 * 1024
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_an_h100():
     env = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.ops.compile_kernels"]

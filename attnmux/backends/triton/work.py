@@ -76,13 +76,13 @@ class Tiling(NamedTuple):
 
     def count(self, queries: Count) -> Count:
         """Returns the tiles of a segment with so many queries, or of each of several."""
-        tiles: Count
         if not self.run_queries:
-            tiles = ceil_div(queries * self.group_size, self.tile_pairs)
-            return tiles
-        tiles_per_run = ceil_div(self.run_queries * self.group_size, self.tile_pairs)
-        tiles = ceil_div(queries % self.run_queries * self.group_size, self.tile_pairs)
-        return tiles + queries // self.run_queries * tiles_per_run
+            return self._tiles_of_run(queries)
+        whole_runs = queries // self.run_queries
+        return whole_runs * self._tiles_of_run(self.run_queries) + self._tiles_of_run(queries % self.run_queries)
+
+    def _tiles_of_run(self, queries: Count) -> Count:
+        return (queries * self.group_size + (self.tile_pairs - 1)) // self.tile_pairs
 
 
 def queries_per_choice(params: PlanParams) -> int:
