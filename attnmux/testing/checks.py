@@ -52,7 +52,7 @@ class Checks:
         tokens = len(call.arguments["q"])
         real_tokens, heads = expected.lse.shape
         padded = torch.nn.functional.pad(expected.out, (0, 0, 0, tokens - real_tokens))
-        checked = slice(real_tokens if has_dummy_rows else tokens)
+        is_exempt = torch.nn.functional.pad(expected.is_close, (0, tokens - real_tokens), value=has_dummy_rows)[:, None]
         outputs = {
             "output": result.out,
             "output of a second call": result.again,
@@ -61,10 +61,10 @@ class Checks:
         for what, out in outputs.items():
             if out is not None:
                 self._require_type(where, what, out, padded.shape, dtype)
-                error = output_error(out[checked], padded[checked])
+                error = output_error(torch.where(is_exempt, padded, out.double()), padded)
                 self._checks.append(_Check(where, what, error, TOLERANCES[dtype], is_output=True))
         self._require_type(where, "log-sum-exp", result.lse, (tokens, heads), torch.float32)
-        error = lse_error(result.lse[:real_tokens], expected.lse)
+        error = lse_error(torch.where(is_exempt[:real_tokens], expected.lse, result.lse[:real_tokens]), expected.lse)
         self._checks.append(_Check(where, "log-sum-exp", error, TOLERANCES[self._scenario.dtype]))
 
     def arguments(self, where: str, call: LayerCall, originals: dict[str, Tensor]) -> None:

@@ -127,6 +127,8 @@ class Pages:
             parts = entries.split([pool.shape[3] for pool in pools], 2)
             for pool, part in zip(pools, parts, strict=True):
                 pool[self._index(slots[kept])] = part
+        if self.cache.config.page_summaries:
+            self.cache.refresh_summaries()
 
     def own_params(self, rows: Sequence[Row], num_dummy_rows: int) -> KVCacheParams:
         """Makes room for the rows in this class's own tables, and gives these in the form that the scenario names."""
@@ -242,12 +244,16 @@ def _build_cache(
     scenario: Scenario, num_pages: int, longest_request: int, mapping: Mapping, device: torch.device
 ) -> KVCacheManager:
     first = scenario.first_layer
-    max_tokens = num_pages * scenario.page_size
+    windows = sink_tokens = None
     if scenario.release_pages:
         windows = tuple(layer.window if layer else None for layer in scenario.layers)
-        config = KvCacheConfig(max_tokens=max_tokens, max_attention_window=windows, sink_token_length=first.sink_tokens)
-    else:
-        config = KvCacheConfig(max_tokens=max_tokens)
+        sink_tokens = first.sink_tokens
+    config = KvCacheConfig(
+        max_tokens=num_pages * scenario.page_size,
+        max_attention_window=windows,
+        sink_token_length=sink_tokens,
+        page_summaries=any(layer.sparse for layer in scenario.attention_layers.values()),
+    )
     if first.mla:
         cache_type = CacheType.SELFKONLY
     elif scenario.cross:

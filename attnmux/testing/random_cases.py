@@ -52,7 +52,7 @@ def random_scenario(seed: int, space: Space = "all") -> Scenario:
 def _without_events(dice: Dice, model: Model, seed: int) -> Scenario:
     layers = [layer for layer in model.layers if layer is not None]
     first = layers[0]
-    needs_cache = any(layer.quant or layer.mla or layer.kv_source is not None for layer in layers)
+    needs_cache = any(layer.quant or layer.mla or layer.sparse or layer.kv_source is not None for layer in layers)
     cached = needs_cache or dice.chance(0.9)
     tables = dice.choice(_TABLES)
     block = dice.length() + 3

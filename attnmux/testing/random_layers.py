@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnmux.configs.layer import MLAParams, PositionalEmbeddingParams
+from attnmux.configs.sparse import SparseParams
 from attnmux.testing.dice import Dice
 from attnmux.testing.parts import ALIBI, FP8, INT8, LATENT_FP8, RELATIVE, TINY_MLA, deepseek, rotary, with_head_scales
 from attnmux.testing.spec import Layer, Layout, Mask
@@ -71,6 +72,8 @@ def random_model(dice: Dice) -> Model:
         layer = replace(layer, own_angles=dice.chance(0.15))
     if dice.chance(0.15):
         layer = _with_key_indices(dice, layer)
+    elif not (layer.mla or cross or layer.position in (ALIBI, RELATIVE, _TWO_SIDED)) and dice.chance(0.25):
+        layer = replace(layer, sparse=_sparse(dice))
     return Model(_stack(dice, layer, variant.dtype), variant.dtype, variant.page_size, cross)
 
 
@@ -158,6 +161,17 @@ def _with_key_indices(dice: Dice, layer: Layer) -> Layer:
     count = dice.choice([1, 5, dice.length(), 3 * dice.length()])
     block = dice.choice([1, 16] if dice.few else [1, 1, 3, 4, 16, 64])
     return replace(layer, key_indices=count, key_block=block, indices_by_head=dice.chance(0.5))
+
+
+def _sparse(dice: Dice) -> SparseParams:
+    """Random keys give all pages about the same weight, so only a threshold near 1 drops any."""
+    threshold = dice.maybe(0.7, 0.0, 0.7, 0.9, 0.97, 1.0)
+    return SparseParams(
+        decode_tokens=dice.maybe(1 if threshold is None else 0.7, 1, dice.length(), 4 * dice.length()),
+        prefill_threshold=threshold,
+        recent_tokens=dice.choice([1, 1, dice.length()]),
+        dense_prompt_tokens=dice.choice([1, 1, dice.length()]),
+    )
 
 
 def _rope(dice: Dice, head_dim: int) -> PositionalEmbeddingParams:

@@ -11,7 +11,8 @@ from torch import Tensor
 from attnmux.device import upload
 from attnmux.testing.oracle import reference_attention
 from attnmux.testing.positions import alibi_slopes, rotate, t5_buckets, turn
-from attnmux.testing.spec import Layer, Row
+from attnmux.testing.selection import Choice, PageChooser
+from attnmux.testing.spec import Layer, Row, kind_order
 
 _FP8_MAX = 448
 
@@ -40,6 +41,7 @@ class Expected(NamedTuple):
     out: Tensor
     lse: Tensor
     stored: Tensor  # It is `[tokens, kv_heads, key size + value size]`, and empty in a layer with a `kv_source`.
+    is_close: Tensor  # For each token, whether a sparse layer's choice of pages is too close to hold a backend to it.
 
 
 class ReferenceLayer:
@@ -53,6 +55,7 @@ class ReferenceLayer:
         star: Star's block size and anchor size, which apply to context rows, or None.
         tp_size: The number of tensor-parallel ranks.
         tp_rank: The rank whose ALiBi slopes the layer has.
+        page_size: The tokens in a page, which a sparse layer chooses by.
     """
 
     def __init__(
@@ -63,10 +66,13 @@ class ReferenceLayer:
         star: tuple[int, int] | None = None,
         tp_size: int = 1,
         tp_rank: int = 0,
+        page_size: int = 16,
     ) -> None:
         self.layer = layer
         self.history: dict[int, Tensor] = {}
         self._cache_dtype = layer.cache_dtype(dtype)
+        self._dtype = dtype
+        self._page_size = page_size
         self._star = star
         self._slopes = np.array(alibi_slopes(layer.heads * tp_size)).reshape(tp_size, -1, 1, 1)[tp_rank]
         self._sink_tokens = (layer.sink_tokens or 0) if layer.window else 0
@@ -87,6 +93,8 @@ class ReferenceLayer:
 
         outs = []
         lses = []
+        is_close = q.new_zeros(len(q), dtype=torch.bool)
+        knows_contexts = list(rows) == sorted(rows, key=kind_order)  # Only then can a step count them.
         own_queries = own_keys = slice(0, 0)
         for index, row in enumerate(rows):
             own_queries = slice(own_queries.stop, own_queries.stop + row.tokens)
@@ -96,7 +104,16 @@ class ReferenceLayer:
                 past = self.history.get(row.request, stored[:0])
                 self.history[row.request] = torch.cat([past, stored[own_keys]])
             k, v = self._keys_and_values(row, inputs, entries, own_keys)
-            is_self_context = row.kind == "context" and row.kv_tokens is None
+            star = self._star if row.kind == "context" and row.kv_tokens is None else None
+            spans = [(cached + start, cached + end) for start, end in row.spans if layer.uses_spans]
+            key_indices = None if inputs.key_indices is None else inputs.key_indices[own_queries]
+            key_block = layer.key_block
+            choice = self._choose_pages(row, q[own_queries], star, spans, knows_contexts)
+            if choice is not None:
+                page_numbers = torch.arange(choice.is_read.shape[2], device=q.device)
+                key_indices = torch.where(choice.is_read, page_numbers, -1)
+                key_block = self._page_size
+                is_close[own_queries] = choice.is_close
             out, lse = reference_attention(
                 q[own_queries],
                 k,
@@ -106,22 +123,22 @@ class ReferenceLayer:
                 mask=None if inputs.masks is None else inputs.masks[index],
                 window=layer.window,
                 chunk=layer.chunk,
-                star=self._star if is_self_context else None,
+                star=star,
                 sink_tokens=self._sink_tokens,
                 sink_q=None if sink_q is None else sink_q[own_queries],
                 soft_cap=layer.soft_cap,
                 bias=self._position_bias(inputs),
                 sinks=inputs.sinks,
-                spans=[(cached + start, cached + end) for start, end in row.spans if layer.uses_spans],
-                key_indices=None if inputs.key_indices is None else inputs.key_indices[own_queries],
-                key_block=layer.key_block,
+                spans=spans,
+                key_indices=key_indices,
+                key_block=key_block,
             )
             outs.append(out.flatten(1))
             lses.append(lse)
         out = torch.cat(outs)
         if layer.out_scale is not None:
             out = (out * layer.out_scale).clamp(-_FP8_MAX, _FP8_MAX)
-        return Expected(out, torch.cat(lses), stored)
+        return Expected(out, torch.cat(lses), stored, is_close)
 
     def num_cached(self, row: Row) -> int:
         """The keys that a row has from earlier steps. It must be asked before this layer runs the row."""
@@ -152,6 +169,20 @@ class ReferenceLayer:
         if stored.itemsize > 1:
             return stored.double()
         return stored.double() * self._cache_scales(stored)
+
+    def _choose_pages(
+        self, row: Row, q: Tensor, star: tuple[int, int] | None, spans: Sequence[tuple[int, int]], knows_contexts: bool
+    ) -> Choice | None:
+        """The pages that a row reads, once its keys are in the history. It is None if the layer runs densely."""
+        layer = self.layer
+        if layer.sparse is None or layer.mask != "causal" or layer.window or layer.chunk:
+            return None
+        stored = self.history[row.request]
+        scales = self._cache_scales(stored)[:, 0].double() * self._scale()
+        chooser = PageChooser(layer, layer.sparse, self._dtype, stored[..., : layer.head_dim], scales, self._page_size)
+        if row.tokens == 1 and not (knows_contexts and row.kind == "context"):
+            return chooser.for_decode(q)
+        return chooser.for_prompt(q, star, spans)
 
     def _queries(self, inputs: Inputs) -> Tensor:
         q = self._biased(inputs)[0]

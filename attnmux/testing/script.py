@@ -67,7 +67,12 @@ class Script:
         generator = torch.Generator(device).manual_seed(scenario.seed)
         for index, layer in scenario.attention_layers.items():
             reference = ReferenceLayer(
-                layer, scenario.dtype, star=star, tp_size=scenario.tp_size, tp_rank=scenario.tp_rank
+                layer,
+                scenario.dtype,
+                star=star,
+                tp_size=scenario.tp_size,
+                tp_rank=scenario.tp_rank,
+                page_size=scenario.page_size,
             )
             if layer.kv_source is not None:
                 reference.history = self._references[layer.kv_source].history

@@ -44,6 +44,7 @@ def refuses(backend, layer, scenario, device):
             or layer.batch_invariant
             or layer.v_head_dim
             or scenario.graph_tokens
+            or layer.sparse
             or layer.key_indices
             or (layer.mla and (layer.mla.kv_lora_rank != 512 or layer.window or layer.mask == "custom"))
             or (position == "alibi" and (layer.soft_cap or two_sided))
@@ -55,6 +56,7 @@ def refuses(backend, layer, scenario, device):
             or layer.cache_dtype(scenario.dtype) == torch.int8
             or position in ("alibi", "relative")
             or layer.key_indices
+            or layer.sparse
             or layer.mla  # Each scenario of MLA has the generation phase.
         )
     if backend == "VANILLA":
