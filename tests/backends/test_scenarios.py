@@ -242,3 +242,15 @@ def test_merging_empty_and_distant_states(device):
     out, lse = attnmux.merge_states(list(outs[..., None, None].repeat(1, 1, 1, 64)), list(lses[..., None]))
     assert out.tolist() == [[[value] * 64] for value in (0, 5, 1, 5, 4)]
     assert lse.flatten().tolist() == pytest.approx([-math.inf, 1, 200, -100, math.log(4)])
+
+
+@pytest.mark.parametrize("change", [{"decode_tokens": 112}, {"prefill_threshold": 0.96}, {"recent_tokens": 17}])
+def test_the_runner_notices_another_choice_of_pages(change):
+    """Close choices are not compared, and that must leave enough of them."""
+
+    def build(sparse, **options):
+        return attnmux.VanillaAttention(sparse=sparse.model_copy(update=change), **options)
+
+    [scenario] = [each for each in SMALL if each.name == "sparse"]
+    with pytest.raises(ConformanceError, match="output is off"):
+        run_scenario(build, scenario, "cpu")
