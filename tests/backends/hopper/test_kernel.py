@@ -14,6 +14,7 @@ from attnmux.testing import Fill, Fork, Layer, Row, Scenario, Step, reference_at
 from attnmux.testing.catalog import FP8, deepseek
 from benchmarks.workloads import WORKLOADS, random_workload
 from tests.backends.hopper.work import Schedule, plan
+from tests.backends.test_sparse_kernels import compare_with_vanilla
 from tests.helpers import Bench, assert_close, make_cache, make_metadata
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -247,3 +248,19 @@ def test_a_new_thread_can_launch():
     with metadata.step([0], [20]), ThreadPoolExecutor(1) as thread:
         outputs = [layer(qkv, None, None, metadata).clone() for _ in range(2)]
         assert torch.equal(thread.submit(layer, qkv, None, None, metadata).result(), outputs[0])
+
+
+@pytest.mark.parametrize(
+    ("size", "page", "graph_tokens"),
+    [(128, 16, None), (128, 16, 512), (128, 1, None), (128, 48, None), (256, 144, None)],
+)
+def test_a_page_mask_hides_the_same_keys_as_in_vanilla(size, page, graph_tokens):
+    """The long row's tiles are split among items, which then begin and end at hidden pages."""
+    torch.manual_seed(0)
+    shape = {"page": page, "kv_heads": 2, "size": size, "dtype": torch.bfloat16, "device": "cuda"}
+    cache = make_cache(2**15, **shape, page_summaries=True)
+    tensors = [torch.randn(512, count, size, dtype=torch.bfloat16, device="cuda") for count in (14, 2, 2)]
+    sparse = attnmux.SparseParams(prefill_threshold=0.99, recent_tokens=4, dense_prompt_tokens=1)
+    layer = {"num_heads": 14, "head_dim": size, "num_kv_heads": 2, "sparse": sparse}
+    compare_with_vanilla("HOPPER", cache, layer, [20_001, 0, 700, 30], [100, 330, 41, 1], tensors, graph_tokens)
+    assert attnmux.keys_read(cache).prefill < 0.9
