@@ -1,6 +1,7 @@
 """PEFT's adapters. Those that change layers sit inside the Transformers model, so the wrapper can be left out."""
 
 import copy
+import json
 from typing import Any
 
 from torch import nn
@@ -51,6 +52,10 @@ class AdapterSwitches:
     def have_changed(self) -> bool:
         """Whether an adapter has since been selected, disabled, merged or scaled."""
         return self._read() != self._old_values
+
+    def describe(self) -> str:
+        """The switches as text, which is the same in every process. It is empty for a model without adapters."""
+        return "".join(json.dumps(value, default=str, sort_keys=True) for value in self._old_values)
 
     def _read(self) -> list[object]:
         return [getattr(module, name) for module, name in self._switches]

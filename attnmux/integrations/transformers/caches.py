@@ -8,14 +8,19 @@ from torch import Tensor
 
 from attnmux import CacheType, KvCacheConfig, KVCacheManager, Mapping
 from attnmux.arrays import Ints, IntsLike, indptr, ranges
+from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch
 from attnmux.integrations.transformers.mixers import Mixer
 from attnmux.integrations.transformers.sites import Site
 from attnmux.integrations.transformers.weights import WeightWatch
 from attnmux.kvcache.ids import RequestId
+from attnmux.kvcache.request_state import RequestState
 
 _CACHE_DTYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
+
+# The key of a note on a request that has keys from before a change of the weights.
+_OLD_WEIGHTS = "old_weights"
 
 
 class Names(NamedTuple):
@@ -40,14 +45,15 @@ class ModelCache(KVCacheManager):
         self._weight_changes = weights.count_changes()
         self._late_names: Names | None = None
 
-    def drop_stale_prefixes(self) -> None:
-        """Resets the prefix cache if the weights have changed since the last call."""
-        if not self.config.enable_block_reuse:
+    def follow_weights(self, weight_changes: int) -> None:
+        """Takes the weights' latest count of changes. If it has risen, all keys in the cache belong to old weights."""
+        if weight_changes == self._weight_changes:
             return
-        weight_changes = self._weights.count_changes()
-        if weight_changes != self._weight_changes:
-            self.reset_prefix_cache()
-            self._weight_changes = weight_changes
+        self.reset_prefix_cache()
+        for request_id in self.core.request_ids():
+            if self.num_tokens(request_id):
+                self.core.notes(request_id)[_OLD_WEIGHTS] = 1
+        self._weight_changes = weight_changes
 
     def check_names(self, batch: TokenBatch) -> Names | None:
         """Compares a step's tokens with those that were announced. Call it before the step, and `name` after it.
@@ -121,8 +127,22 @@ class ModelCache(KVCacheManager):
         self._settle_names()
         super().free(request_id)
 
+    def export(self, request_id: RequestId, *, lazy: bool = False) -> RequestState:
+        """As on `KVCacheManager`, but it raises `InvalidInputError` for a request with keys of earlier weights."""
+        self.follow_weights(self._weights.count_changes())
+        self._settle_names()
+        if _OLD_WEIGHTS in self.core.notes(request_id):
+            raise InvalidInputError(f"request {request_id!r} has keys from before the model's weights changed")
+        return super().export(request_id, lazy=lazy)
+
+    def load(self, request_id: RequestId, state: RequestState) -> None:
+        """As on `KVCacheManager`."""
+        self.follow_weights(self._weights.count_changes())
+        super().load(request_id, state)
+
     def _update_prefixes(self) -> None:
-        self.drop_stale_prefixes()
+        if self.config.enable_block_reuse:
+            self.follow_weights(self._weights.count_changes())
         self._settle_names()
 
     def _settle_names(self) -> None:

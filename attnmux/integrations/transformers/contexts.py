@@ -24,12 +24,13 @@ def ingest_contexts(
 ) -> None:
     """Does the work of `PagedModel.ingest`: it computes this rank's share, or what follows a cached prefix."""
     remaining = {}
-    is_split = mapping is not None and mapping.cp_size > 1
+    is_split = mapping is not None and mapping.star is not None and mapping.cp_size > 1
     for request_id, context in contexts.items():
         if mapping is not None and is_split:
             remaining[request_id] = context[star_partition(len(context), mapping).numpy()]
         else:
             remaining[request_id] = context[runner.cache.admit(request_id, context, namespace=namespace) :]
+            runner.note_prompt(request_id, len(context))
     context_lens = {request_id: len(context) for request_id, context in contexts.items()}
     total = sum(map(len, remaining.values()))
     done = 0

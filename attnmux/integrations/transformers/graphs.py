@@ -104,12 +104,20 @@ class Graphs:
                     self._note_refusal(kind, refusal)
 
     def replay(
-        self, batch: TokenBatch, wanted: Wanted, shifts: Ints | None = None, trees: TreeStep | None = None
+        self,
+        batch: TokenBatch,
+        wanted: Wanted,
+        shifts: Ints | None = None,
+        trees: TreeStep | None = None,
+        prompt_lens: Ints | None = None,
     ) -> StepOutput | None:
-        """Runs a step, with `shifts` added to its tokens' positions. None means that it must run eagerly."""
+        """Runs a step, with `shifts` added to its tokens' positions. None means that it must run eagerly.
+
+        `prompt_lens` is given if the layers must know of it, which only graphs for any batch can tell them.
+        """
         if self.eager_reason is not None:
             return None
-        kind = self._kind_of(batch, wanted, has_trees=trees is not None)
+        kind = self._kind_of(batch, wanted, has_trees=trees is not None, has_prompts=prompt_lens is not None)
         if kind is None or not self._may_replay(kind):
             return None
         graphed = self._pass_of(kind)
@@ -122,7 +130,7 @@ class Graphs:
         inputs = self._inputs(kind, batch, shifts)
         try:
             if isinstance(graphs, StepGraphs):
-                logits = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0)
+                logits = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0, prompt_lens=prompt_lens)
             else:
                 logits = graphs.step(batch.ids, *inputs)
         except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
@@ -132,16 +140,16 @@ class Graphs:
             logits = logits[: len(batch.ids)]  # DecodeGraphs takes every output for one by token.
         return StepOutput(logits, graphed.read_hidden_states(len(batch.tokens)))
 
-    def _kind_of(self, batch: TokenBatch, wanted: Wanted, has_trees: bool) -> _Kind | None:
+    def _kind_of(self, batch: TokenBatch, wanted: Wanted, has_trees: bool, has_prompts: bool) -> _Kind | None:
         """Gives None for a step that is too large for any graph."""
         num_rows = len(batch.ids)
         num_tokens = len(batch.tokens)
         if num_rows > MAX_ROWS:
             return None
         if num_tokens == num_rows:  # Its last logits are all of them.
-            return _Kind(wanted._replace(all_logits=False), 1, has_trees)
+            wanted = wanted._replace(all_logits=False)
         longest = int(batch.lens.max())
-        if longest <= self._max_decode_tokens and num_tokens == longest * num_rows:
+        if longest <= self._max_decode_tokens and num_tokens == longest * num_rows and not has_prompts:
             return _Kind(wanted, longest, has_trees)
         if has_trees or num_tokens > self._most_mixed_tokens(wanted):
             return None

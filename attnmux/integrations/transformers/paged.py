@@ -7,10 +7,10 @@ from typing import Any, Self, TypeAlias, overload
 
 from torch import Tensor
 
-from attnmux import KvCacheConfig, Mapping, QuantConfig, StarAttention, get_attention_backend
-from attnmux.arrays import IntsLike, as_int
+from attnmux import KvCacheConfig, Mapping, SparseParams, StarAttention, get_attention_backend
+from attnmux.arrays import IntsLike, as_int, check_type
 from attnmux.device import upload
-from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.adapters import unwrap
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import (
@@ -23,10 +23,11 @@ from attnmux.integrations.transformers.batches import (
     read_tokens,
 )
 from attnmux.integrations.transformers.contexts import ingest_contexts
+from attnmux.integrations.transformers.options import Options, check_options, check_takes_trees
 from attnmux.integrations.transformers.passes import StepOutput
 from attnmux.integrations.transformers.probe import takes_audio
 from attnmux.integrations.transformers.requests import RequestMethods
-from attnmux.integrations.transformers.runner import Runner, RunnerOptions
+from attnmux.integrations.transformers.runner import Runner
 from attnmux.integrations.transformers.trees import read_trees
 from attnmux.kvcache.ids import RequestId
 from attnmux.limits import MAX_STEP_TOKENS
@@ -47,7 +48,7 @@ class PagedModel(RequestMethods):
             be wrapped by PEFT.
         backend: The name of the attention backend.
         max_tokens: The size of the cache.
-        mapping: Star's block size and ranks. It goes with `backend="STAR"`.
+        mapping: The ranks that share each context: exactly, or under Star's rule, which goes with `backend="STAR"`.
         tokens_per_block: The size of a page.
         enable_block_reuse: Whether `admit` and `ingest` reuse cached prefixes.
         max_encoder_tokens: The size of an encoder-decoder's cross cache. The default is `max_tokens`.
@@ -56,6 +57,8 @@ class PagedModel(RequestMethods):
         cuda_graphs: Whether to use graphs where the model allows them.
         max_graph_tokens: A step with prompts is replayed as a graph if it has at most so many tokens.
         max_state_slots: How many states of its recurrent layers the cache holds, as in `KvCacheConfig`.
+        host_cache_size: The bytes of pinned memory that keep the prefix cache's evicted pages.
+        sparse: Lets the decoder read only the pages that seem to matter. It is an approximation.
         **layer_options: `quant_config`, `batch_invariant` and Star's `inner_backend`, which go to every layer.
             `quant_config` may also be a list with the scales of each of a decoder's attention layers.
 
@@ -81,6 +84,8 @@ class PagedModel(RequestMethods):
         cuda_graphs: bool = True,
         max_graph_tokens: int = 4096,
         max_state_slots: int | None = None,
+        host_cache_size: int | None = None,
+        sparse: SparseParams | None = None,
         **layer_options: Any,
     ) -> None:
         for name in layer_options:
@@ -88,15 +93,20 @@ class PagedModel(RequestMethods):
                 raise TypeError(f"PagedModel got an unexpected keyword argument {name!r}")
         if not isinstance(mapping, Mapping | None):
             raise InvalidInputError(f"mapping must be a Mapping or None, got {mapping!r:.80}")
+        check_type(sparse, "sparse", SparseParams)
+        if sparse is not None:
+            layer_options["sparse"] = sparse
         layer_class = get_attention_backend(backend)
         config = KvCacheConfig(
             max_tokens=max_tokens,
             enable_block_reuse=enable_block_reuse,
             max_window_tokens=max_window_tokens,
             max_state_slots=max_state_slots,
+            host_cache_size=host_cache_size,
+            page_summaries=sparse is not None,
             max_rewind_tokens=as_int(max_draft_tokens, "max_draft_tokens"),
         )
-        options = RunnerOptions(
+        options = Options(
             backend=layer_class,
             layer_options=layer_options,
             cache_config=config,
@@ -106,6 +116,7 @@ class PagedModel(RequestMethods):
             cuda_graphs=cuda_graphs,
             max_graph_tokens=as_int(max_graph_tokens, "max_graph_tokens", 1, MAX_STEP_TOKENS),
         )
+        self._options = options
         self.model = model
         self._model = unwrap(model)
         self.mapping = mapping
@@ -114,8 +125,7 @@ class PagedModel(RequestMethods):
         # The model is restored even if this object is collected without a call of detach().
         self._release = weakref.finalize(self, _release, weakref.ref(self._attachment))
         try:
-            self._check_combination(config)
-            _check_quant_config(layer_options.get("quant_config"), self._model, self._attachment)
+            check_options(options, self._model, self._attachment)
             decoder = self._model.get_decoder() if self._model.config.is_encoder_decoder else self._model
             self._vocab_size = _vocab_size(decoder)
             self._open_runner = Runner(self._model, self._attachment, options)
@@ -186,7 +196,7 @@ class PagedModel(RequestMethods):
         if trees is not None:
             ancestries = read_trees(trees, dict(zip(batch.ids, batch.lens.tolist(), strict=True)))
         if ancestries:
-            self._check_takes_trees(largest=max(map(len, ancestries.values())))
+            check_takes_trees(self._options, self._model, self._attachment, max(map(len, ancestries.values())))
         if hidden_layers is None:
             return runner.step(batch, Wanted(bool(all_logits)), ancestries).logits
         return runner.step(batch, Wanted(bool(all_logits), read_hidden_layers(hidden_layers)), ancestries)
@@ -301,8 +311,9 @@ class PagedModel(RequestMethods):
         `.data`, by a collective or by a kernel of your own, and edits of tensors that were made in inference mode.
         """
         cache = self._runner.cache
-        self._attachment.weights.note_change()
-        cache.drop_stale_prefixes()
+        weights = self._attachment.weights
+        weights.note_change()
+        cache.follow_weights(weights.count_changes())
 
     def detach(self) -> None:
         """Lets go of the caches, and gives the model its own attention back unless another `PagedModel` uses it.
@@ -322,44 +333,6 @@ class PagedModel(RequestMethods):
     def __exit__(self, *exception: object) -> None:
         self.detach()
 
-    def _checked_runner(self) -> Runner:
-        runner = self._runner
-        runner.check_model()
-        return runner
-
-    def _check_combination(self, config: KvCacheConfig) -> None:
-        name = type(self._model).__name__
-        mapping = self.mapping
-        if mapping is not None and mapping.tp_size > 1:
-            raise UnsupportedError(f"PagedModel does not shard weights, got mapping.tp_size={mapping.tp_size}")
-        has_star_config = mapping is not None and mapping.cp_config is not None
-        if self.is_star != has_star_config:
-            raise InvalidInputError(f'backend="STAR" and a mapping with a cp_config need each other, got {mapping!r}')
-        if self._model.config.is_encoder_decoder and (self.is_star or config.enable_block_reuse):
-            raise UnsupportedError(f"{name} is an encoder-decoder, which takes neither STAR nor enable_block_reuse")
-        if config.enable_block_reuse and self._attachment.rope_follows_length:
-            raise UnsupportedError(
-                f"enable_block_reuse: {name} rotates a prefix according to the whole prompt's length"
-            )
-        if self.is_star and self._attachment.mixers:
-            raise UnsupportedError(f"STAR cannot cut the contexts of {name}: its recurrent layers see every token")
-        has_windows = any(site.mask.window for site in self._attachment.sites.decoder)
-        if config.max_window_tokens is not None and not has_windows:
-            raise InvalidInputError(f"max_window_tokens needs windowed layers, and {name} has none")
-
-    def _check_takes_trees(self, largest: int) -> None:
-        name = type(self._model).__name__
-        if self.mapping is not None and self.mapping.cp_size > 1:
-            raise UnsupportedError("trees: a context that is split across ranks takes no custom mask")
-        if self._attachment.mixers:
-            raise UnsupportedError(f"trees: {name} has a recurrent state, which follows one chain of tokens")
-        if any(hasattr(site.module, "has_relative_attention_bias") for site in self._attachment.sites.decoder):
-            raise UnsupportedError(f"trees: the attention bias of {name} goes by a token's index, not by its depth")
-        if self._attachment.sites.has_local_layers and largest > 1 + self.cache.config.max_rewind_tokens:
-            raise InvalidInputError(
-                f"with windows or chunks, a tree of {largest} tokens needs max_draft_tokens={largest - 1} or more"
-            )
-
     def _check_new(self, ids: list[RequestId], name: str) -> None:
         for request_id in ids:
             if request_id in self.cache:
@@ -374,22 +347,6 @@ class PagedModel(RequestMethods):
         for request_id in ids:
             if request_id not in cross_cache:
                 raise InvalidInputError(f"tokens names request {request_id!r}, which has not been through encode()")
-
-
-def _check_quant_config(given: object, model: Any, attachment: Attachment) -> None:
-    if given is None or isinstance(given, QuantConfig):
-        return
-    if not isinstance(given, list | tuple) or not all(isinstance(each, QuantConfig) for each in given):
-        raise InvalidInputError(
-            f"quant_config must be a QuantConfig, or a list with one for each layer; got {given!r:.80}"
-        )
-    if model.config.is_encoder_decoder:
-        raise UnsupportedError("quant_config: an encoder-decoder takes one for all its layers")
-    num_layers = len(attachment.sites.decoder)
-    if len(given) != num_layers or len({each.kv_cache_quant_algo for each in given}) != 1:
-        raise InvalidInputError(
-            f"quant_config must list {num_layers} configurations of one algorithm, got {given!r:.200}"
-        )
 
 
 def _vocab_size(model: Any) -> int:

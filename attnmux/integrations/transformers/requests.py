@@ -1,12 +1,19 @@
-"""The methods of `PagedModel` that change requests without running the model."""
+"""The methods of `PagedModel` that change, save or send requests without running the model."""
 
+import os
 from collections.abc import Sequence
+from typing import Any
 
 from attnmux import KVCacheManager
 from attnmux.arrays import IntsLike
 from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.runner import Runner
 from attnmux.kvcache.ids import RequestId
+from attnmux.kvcache.request_state import RequestState
+from attnmux.saving import SavedStates, StateFileError, open_states, receive_states, save_states, send_states
+
+# The names under which a file holds a request's state in the decoder's cache and in the cross cache.
+_STATE_NAMES = ("self", "cross")
 
 
 class RequestMethods:
@@ -49,8 +56,7 @@ class RequestMethods:
         Raises:
             InvalidInputError: `parent` is unknown, or `child` exists.
         """
-        if any(child in cache for cache in self._caches):
-            raise InvalidInputError(f"request {child!r} is already in the cache")
+        self._check_unknown(child)
         try:
             for cache in self._caches:
                 cache.fork(parent, child)
@@ -138,6 +144,100 @@ class RequestMethods:
             if request_id not in self.cache:  # An interrupt must not leave the encoder's keys behind.
                 self._free_everywhere(request_id)
             raise
+
+    def save(self, request_id: RequestId, path: str | os.PathLike[str]) -> None:
+        """Writes a request to a safetensors file, with a fingerprint of the model. The request stays in the cache.
+
+        Args:
+            request_id: The request's id.
+            path: The file. One that exists is replaced only once the new one is whole. Each rank needs its own.
+
+        Raises:
+            InvalidInputError: The request is unknown, has keys from before a change of the weights, or has been given
+                only a part of its pictures.
+            OSError: The file cannot be written.
+        """
+        save_states(path, self._export(request_id), notes=self._runner.fingerprint.notes())
+
+    def load(self, request_id: RequestId, path: str | os.PathLike[str]) -> int:
+        """Starts a request from a file that `save` wrote. If it raises, no request has changed.
+
+        Args:
+            request_id: The new request's id.
+            path: The file.
+
+        Returns:
+            How many tokens the request has.
+
+        Raises:
+            StateFileError: The file is damaged or newer than this release, or another model or other options made it.
+            InvalidInputError: The request exists.
+            OutOfPagesError: The cache has no room for it.
+            OSError: The file cannot be read.
+        """
+        self._checked_runner()
+        with open_states(path) as saved:
+            return self._import(request_id, saved)
+
+    def send(self, request_id: RequestId, dst: int, group: Any = None) -> None:
+        """Sends a request to a rank that calls `receive`. The request stays in this cache.
+
+        Args:
+            request_id: The request's id.
+            dst: The receiving rank.
+            group: The `torch.distributed` group. None means the world.
+
+        Raises:
+            InvalidInputError: As for `save`. Nothing was sent.
+        """
+        send_states(self._export(request_id), dst, group, notes=self._runner.fingerprint.notes())
+
+    def receive(self, request_id: RequestId, src: int, group: Any = None) -> int:
+        """Starts a request from the one that another rank sends.
+
+        Args:
+            request_id: The new request's id.
+            src: The sending rank.
+            group: The `torch.distributed` group. None means the world.
+
+        Returns:
+            How many tokens the request has.
+
+        Raises:
+            StateFileError: Another model or other options made it.
+            InvalidInputError: The request exists.
+            OutOfPagesError: The cache has no room for it.
+        """
+        self._checked_runner()
+        return self._import(request_id, receive_states(src, group))
+
+    def _export(self, request_id: RequestId) -> dict[str, RequestState]:
+        self._checked_runner().media.prepare_export(request_id)
+        caches = zip(_STATE_NAMES, self._caches, strict=False)
+        return {name: cache.export(request_id, lazy=True) for name, cache in caches}
+
+    def _import(self, request_id: RequestId, saved: SavedStates) -> int:
+        self._runner.fingerprint.check(saved.notes)
+        caches = dict(zip(_STATE_NAMES, self._caches, strict=False))
+        if saved.states.keys() != caches.keys():
+            raise StateFileError(f"the model needs the states {list(caches)}, got {list(saved.states)!r:.80}")
+        self._check_unknown(request_id)
+        try:
+            for name, cache in caches.items():
+                cache.load(request_id, saved.states[name])
+        except BaseException:
+            self._free_everywhere(request_id)
+            raise
+        return self.cache.num_tokens(request_id)
+
+    def _check_unknown(self, request_id: RequestId) -> None:
+        if any(request_id in cache for cache in self._caches):
+            raise InvalidInputError(f"request {request_id!r} is already in the cache")
+
+    def _checked_runner(self) -> Runner:
+        runner = self._runner
+        runner.check_model()
+        return runner
 
     @property
     def _runner(self) -> Runner:

@@ -7,16 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnmux import AttentionBackend, KvCacheConfig, KVCacheManager, Mapping, StarAttention
+from attnmux import KVCacheManager
 from attnmux.arrays import Ints, indptr, ranges
 from attnmux.device import upload
 from attnmux.errors import UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch, Wanted
 from attnmux.integrations.transformers.caches import build_cache, build_cross_cache, cache_dtype
+from attnmux.integrations.transformers.fingerprint import Fingerprint
 from attnmux.integrations.transformers.graphs import MAX_ROWS, Graphs
 from attnmux.integrations.transformers.layers import Stack
 from attnmux.integrations.transformers.media import Feed, LookAhead, Media
+from attnmux.integrations.transformers.options import Options
 from attnmux.integrations.transformers.passes import Pass, RowLength, StepOutput
 from attnmux.integrations.transformers.trees import Bools, TreeStep, chain
 from attnmux.integrations.transformers.twins import Twins
@@ -32,19 +34,6 @@ _PROMPT_LEN = "prompt_len"
 _CONTEXT_CHECKSUM = "checksum"
 
 _TREES_AND_MEDIA = "trees: a step that has them cannot also bring the tokens of a picture"
-
-
-class RunnerOptions(NamedTuple):
-    """The checked arguments of a `PagedModel`."""
-
-    backend: type[AttentionBackend]
-    layer_options: dict[str, Any]
-    cache_config: KvCacheConfig
-    tokens_per_block: int
-    max_encoder_tokens: int
-    mapping: Mapping | None
-    cuda_graphs: bool
-    max_graph_tokens: int
 
 
 class _Kept(NamedTuple):
@@ -86,16 +75,19 @@ class Runner:
         cross_cache: The cache of an encoder's keys and values, or None.
         graphs: The CUDA graphs.
         media: What is known of the requests that came with pictures.
+        fingerprint: What a saved request records of the model.
     """
 
-    def __init__(self, model: Any, attachment: Attachment, options: RunnerOptions) -> None:
+    def __init__(self, model: Any, attachment: Attachment, options: Options) -> None:
         backend = options.backend
         mapping = options.mapping
         self._model = model
         self._attachment = attachment
         self._device: torch.device = model.device
-        self._is_star = issubclass(backend, StarAttention)
-        self._spans_ranks = mapping is not None and mapping.cp_size > 1
+        self._is_star = options.is_star
+        self._spans_ranks = options.spans_ranks
+        # Only a sparse layer asks where a prompt ends. On STAR, `ingest` has told it.
+        self._tells_prompt_lens = options.is_sparse and not options.is_star
         max_draft_tokens = options.cache_config.max_rewind_tokens
 
         sites = attachment.sites
@@ -136,10 +128,11 @@ class Runner:
             eager_reason=self._why_eager(options),
         )
         self.media = Media(model, attachment, self.cache)
+        self.fingerprint = Fingerprint(model, attachment.weights, options.layer_options)
         self._weight_moves = attachment.weight_moves
 
     def check_model(self) -> None:
-        """Drops the graphs if they point at replaced weights. Call it before any pass.
+        """Drops the graphs and the prefixes that belong to earlier weights. Call it before any pass.
 
         Raises:
             InvalidInputError: The model has changed in a way that needs a new `PagedModel`.
@@ -148,6 +141,7 @@ class Runner:
         if self._weight_moves != self._attachment.weight_moves:
             self.graphs.clear()
             self._weight_moves = self._attachment.weight_moves
+        self.cache.follow_weights(self._attachment.weights.count_changes_in_place())
 
     def step(self, batch: TokenBatch, wanted: Wanted, trees: dict[RequestId, Bools]) -> StepOutput:
         """Runs one step, and gives its results in the caller's order."""
@@ -172,18 +166,18 @@ class Runner:
 
     def ingest(self, batch: TokenBatch, context_lens: dict[RequestId, int]) -> None:
         """Runs one step of context rows, which are chunks of contexts with these lengths. It wants no logits."""
-        if not self._is_star and self.graphs.replay(batch, Wanted()) is not None:
+        no_tokens = batch.lens[:0]
+        nothing = _Kept(no_tokens, no_tokens)
+        if not self._is_star:
+            if self.graphs.replay(batch, Wanted(), prompt_lens=self._unfinished_prompts(batch)) is None:
+                self._eager_step(batch, nothing)
             return
-        cached = self._cached_lengths(batch)
-        rows = _sort(batch, np.where(cached == 0, _FRESH_PROMPT, _LATER_CHUNK), cached)
-        whole_lengths = [context_lens[request_id] for request_id in rows.batch.ids]
-        num_contexts = len(batch.ids) if self._is_star else rows.num_fresh
-        with self._metadata.step(rows.batch.ids, rows.batch.lens, num_contexts=num_contexts, prompt_lens=whole_lengths):
-            if len(batch.tokens):
-                nothing = rows.places[:0]
-                running = self._start_pass(rows)
-                running.row_lengths = list(map(RowLength, rows.batch.lens.tolist(), whole_lengths))
-                self._decode(running, rows.batch, _Kept(nothing, nothing))
+        whole_lengths = [context_lens[request_id] for request_id in batch.ids]
+        with self._metadata.step(batch.ids, batch.lens, num_contexts=len(batch.ids), prompt_lens=whole_lengths):
+            if len(batch.tokens):  # A rank may have no share of a short context.
+                row_lengths = list(map(RowLength, batch.lens.tolist(), whole_lengths))
+                running = Pass(self._decoder.walk(), self._metadata.positions, self._metadata, row_lengths=row_lengths)
+                self._decode(running, batch, nothing)
 
     def encode(self, ids: list[RequestId], inputs: Tensor, lens: list[int]) -> None:
         """Runs the encoder on `inputs`, and caches the keys and values of its `lens` states for each request."""
@@ -206,7 +200,7 @@ class Runner:
         if self._spans_ranks:
             self.cache.core.notes(request_id)[_CONTEXT_CHECKSUM] = zlib.crc32(context.tobytes())
 
-    def _why_eager(self, options: RunnerOptions) -> str | None:
+    def _why_eager(self, options: Options) -> str | None:
         if not options.cuda_graphs:
             return "cuda_graphs=False"
         if self._spans_ranks:
@@ -234,26 +228,23 @@ class Runner:
     def _replay_or_run(self, batch: TokenBatch, wanted: Wanted, trees: TreeStep | None = None) -> StepOutput:
         feed = self.media.feed(batch)
         output = None
-        if feed is None:
-            output = self.graphs.replay(batch, wanted, trees=trees)
-        elif feed.edit_decoder_inputs is None:
-            output = self.graphs.replay(batch, wanted, feed.shifts, trees)
+        if feed is None or feed.edit_decoder_inputs is None:
+            shifts = None if feed is None else feed.shifts
+            output = self.graphs.replay(batch, wanted, shifts, trees, self._unfinished_prompts(batch))
         elif trees is not None:
             raise UnsupportedError(_TREES_AND_MEDIA)
         if output is None:
             return self._eager_step(batch, _Kept.of(batch, wanted), trees=trees)
-        # A graph reads edited weights as they are, so the search for edits can overlap the GPU's work.
-        self.cache.drop_stale_prefixes()
         return output
 
     def _eager_step(
         self, batch: TokenBatch, kept: _Kept, *, trees: TreeStep | None = None, ahead: LookAhead | None = None
     ) -> StepOutput:
-        self.cache.drop_stale_prefixes()
         cached = self._cached_lengths(batch)
         kinds = np.full(len(cached), _LATER_CHUNK)
         if trees is None:  # The masks of trees cover all the rows, in the caller's order.
-            kinds[cached == 0] = _FRESH_PROMPT
+            if self._is_star or not self._spans_ranks:  # Under exact parallelism, even a new prompt reads pages.
+                kinds[cached == 0] = _FRESH_PROMPT
             kinds[batch.lens == 1] = _ONE_TOKEN
         rows = _sort(batch, kinds, cached)
         feed = self.media.feed(rows.batch)
@@ -284,6 +275,8 @@ class Runner:
         keywords: dict[str, Any] = {"num_contexts": rows.num_fresh}
         if self._is_star:
             keywords = {"num_contexts": 0, "num_queries": int(np.count_nonzero(rows.kinds != _ONE_TOKEN))}
+        if self._tells_prompt_lens:
+            keywords["prompt_lens"] = self._prompt_lens(rows.batch)
         if feed is not None and feed.spans is not None:
             keywords["bidirectional_spans"] = feed.spans
         return keywords
@@ -302,10 +295,22 @@ class Runner:
     def _cached_lengths(self, batch: TokenBatch) -> Ints:
         return self.cache.core.lengths(self.cache.core.find(batch.ids, known=False))
 
+    def _prompt_lens(self, batch: TokenBatch) -> Ints:
+        """The length of each row's announced prompt, or 0."""
+        return np.array([self.cache.core.notes(request_id).get(_PROMPT_LEN, 0) for request_id in batch.ids])
+
+    def _unfinished_prompts(self, batch: TokenBatch) -> Ints | None:
+        """The same, or None if the layers need not know because no row is within its prompt."""
+        if not self._tells_prompt_lens:
+            return None
+        prompt_lens = self._prompt_lens(batch)
+        if (self._cached_lengths(batch) < prompt_lens).any():
+            return prompt_lens
+        return None
+
     def _row_lengths(self, rows: _Rows) -> list[RowLength]:
         """A row is rotated by its request's length after the step, or by that of its prompt if that is longer."""
-        prompt_lens = [self.cache.core.notes(request_id).get(_PROMPT_LEN, 0) for request_id in rows.batch.ids]
-        whole_lengths = np.maximum(rows.cached + rows.batch.lens, prompt_lens)
+        whole_lengths = np.maximum(rows.cached + rows.batch.lens, self._prompt_lens(rows.batch))
         return list(map(RowLength, rows.batch.lens.tolist(), whole_lengths.tolist()))
 
     def _checksum(self, batch: TokenBatch) -> int:

@@ -53,6 +53,10 @@ class WeightWatch:
     def count_changes(self) -> int:
         """A number that rises whenever a weight has been replaced or edited in place."""
         self.count_moves()
+        return self.count_changes_in_place()
+
+    def count_changes_in_place(self) -> int:
+        """The same number, for a caller who has just called `count_moves`."""
         if self._snapshot is not None and self._snapshot.was_edited():
             self._num_changes += 1
             self._retake(self._snapshot)

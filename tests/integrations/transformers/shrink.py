@@ -176,11 +176,15 @@ def tiny_model(model_type, head_dim=16, attn_implementation="eager", **overrides
     if size > MAX_PARAMETERS:
         raise ValueError(f"{model_type} still has {size} parameters")
     torch.manual_seed(0)
-    model = build(attn_implementation=attn_implementation, dtype=torch.float32)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            _enlarge(name, weight, HEADS * head_dim)
-    return model.eval()
+    return enlarge_weights(build(attn_implementation=attn_implementation, dtype=torch.float32), head_dim).eval()
+
+
+@torch.no_grad()
+def enlarge_weights(model, head_dim=16):
+    """Gives a model weights large enough that masks and positions move its outputs."""
+    for name, weight in model.named_parameters():
+        _enlarge(name, weight, HEADS * head_dim)
+    return model
 
 
 def _builder(model_type, head_dim, overrides):

@@ -1,0 +1,107 @@
+"""Exact context parallelism through PagedModel, and a request sent between processes, against one process."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from attnmux.saving import StateFileError
+
+from attnmux import InvalidInputError, Mapping, OutOfPagesError, SparseParams, UnsupportedError
+from attnmux.integrations.transformers import PagedModel, Sampled
+from tests.integrations.transformers.life_cycle import check_life_cycle
+from tests.integrations.transformers.models import assert_logits, eager_logits, on_gpu, random_tokens, tiny
+
+TOKENS = random_tokens(100)
+
+
+def exact(rank, size, group=None, block_size=4):
+    config = {"cp_type": "exact", "block_size": block_size}
+    return Mapping(world_size=size, rank=rank, cp_size=size, cp_config=config, cp_group=group)
+
+
+def hold_more_than_one_pool(mapping, folder):
+    """A context that no rank could hold, beside a prompt that is shorter than the number of ranks."""
+    model = tiny("llama")
+    expected = eager_logits(model, TOKENS)
+    options = {"max_tokens": 100 // mapping.cp_size + 20, "tokens_per_block": 4}
+    with PagedModel(model, mapping=mapping, **options) as paged:
+        paged.ingest({"long": TOKENS[:97]}, chunk_size=40)
+        assert_logits(paged.step({"short": TOKENS[:1], "long": TOKENS[97:98]}), expected[[0, 97]])
+        logits = paged.step({"long": Sampled(0), "short": TOKENS[1:3]}, sampled=torch.tensor(TOKENS[98:99]))
+        assert_logits(logits, expected[[98, 2]])
+        paged.save("long", folder / f"{mapping.rank}.safetensors")
+        paged.free("long")
+        paged.load("loaded", folder / f"{mapping.rank}.safetensors")
+        assert_logits(paged.step({"loaded": TOKENS[99:]}), expected[99:])
+        if mapping.cp_size > 1:
+            with pytest.raises(InvalidInputError, match="the ranks disagree"):
+                paged.step({"short": [mapping.rank]})
+    if mapping.cp_size > 1:
+        with PagedModel(model, **options) as alone, pytest.raises(OutOfPagesError):
+            alone.ingest({"long": TOKENS[:97]})
+
+
+def send_a_request(rank):
+    model = tiny("llama")
+    expected = eager_logits(model, TOKENS[:30])[-1:]
+    with PagedModel(model, max_tokens=256, tokens_per_block=4 * (1 + rank)) as paged:
+        if rank == 0:
+            paged.ingest({"sent": TOKENS[:29]})
+            paged.send("sent", 1)
+            paged.send("sent", 1)
+            return
+        with PagedModel(tiny("llama", rms_norm_eps=0.1), max_tokens=256) as other:
+            with pytest.raises(StateFileError, match="rms_norm_eps"):
+                other.receive("refused", 0)
+            assert "refused" not in other.cache
+        assert paged.receive("received", 0) == 29
+        assert_logits(paged.step({"received": TOKENS[29:30]}), expected)
+
+
+def worker(rank, world, folder, gpu):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world, timeout=timeout)
+    if gpu:
+        check_life_cycle(
+            *on_gpu(tiny("llama", head_dim=64)), mapping=exact(rank, world, block_size=16), enable_block_reuse=False
+        )
+    else:
+        for size in range(1, world + 1):
+            group = dist.new_group(list(range(size)), timeout=timeout) if size < world else None
+            if rank < size:
+                hold_more_than_one_pool(exact(rank, size, group), folder)
+        for family in ("llama", "gpt_oss", "deepseek_v3", "llama4_text", "gemma3n_text"):
+            check_life_cycle(tiny(family), mapping=exact(rank, world), enable_block_reuse=False)
+        if rank < 2:
+            send_a_request(rank)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_one_to_four_processes(tmp_path):
+    mp.set_forkserver_preload(["attnmux.integrations.transformers"])  # It is imported once, and not four times.
+    mp.start_processes(worker, (4, tmp_path, False), nprocs=4, start_method="forkserver")
+
+
+@pytest.mark.gpu
+def test_two_processes_share_a_gpu(tmp_path):
+    mp.spawn(worker, (2, tmp_path, True), nprocs=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "error", "message"),
+    [
+        ("llama", {"backend": "STAR"}, InvalidInputError, "Star's cp_config"),
+        ("llama", {"enable_block_reuse": True}, UnsupportedError, "enable_block_reuse"),
+        ("llama", {"sparse": SparseParams(decode_tokens=16)}, UnsupportedError, "sparse"),
+        ("bart", {}, UnsupportedError, "no encoder"),
+    ],
+)
+def test_what_exact_parallelism_refuses(family, options, error, message):
+    with pytest.raises(error, match=message):
+        PagedModel(tiny(family), max_tokens=64, mapping=exact(0, 2), **options)

@@ -1,0 +1,88 @@
+"""`PagedModel(sparse=...)`. The selection itself is tested with the layers."""
+
+import pytest
+import torch
+
+from attnmux import InvalidInputError, Mapping, SparseParams, UnsupportedError, keys_read
+from attnmux.integrations.transformers import PagedModel
+from tests.integrations.transformers.life_cycle import check_life_cycle
+from tests.integrations.transformers.models import assert_logits, eager_logits, on_gpu, random_tokens, tiny
+
+TOKENS = random_tokens(400)
+PAGES = {"max_tokens": 512, "tokens_per_block": 4}
+SPARSE = SparseParams(decode_tokens=16, prefill_threshold=0.9, recent_tokens=4, dense_prompt_tokens=8)
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "padded"])
+@pytest.mark.parametrize(("family", "overrides"), [("llama", {}), ("gemma4_text", {"num_kv_shared_layers": 2})])
+def test_a_budget_that_covers_the_rows_is_dense(family, overrides, cuda_graphs, graphs_on_cpu):
+    covering = SparseParams(decode_tokens=64, prefill_threshold=0)
+    check_life_cycle(tiny(family, **overrides), sparse=covering, cuda_graphs=cuda_graphs)
+
+
+@pytest.mark.gpu
+def test_a_covering_budget_under_cuda_graphs():
+    covering = SparseParams(decode_tokens=256, prefill_threshold=1e-30, dense_prompt_tokens=0)
+    assert check_life_cycle(*on_gpu(tiny("llama", head_dim=64)), sparse=covering, max_graph_tokens=64) is None
+
+
+def run(model, chunks, sparse=SPARSE, **options):
+    """The logits after a prompt in these chunks and after one more token, and the shares of keys that were read."""
+    with PagedModel(model, sparse=sparse, **PAGES, **options) as paged:
+        paged.admit(0, TOKENS[:-1])
+        for start, end in chunks:
+            logits = paged.step({0: TOKENS[start:end]})
+        return torch.cat([logits, paged.step({0: TOKENS[-1:]})]), keys_read(paged.cache)
+
+
+def test_both_phases_read_less_and_padding_changes_nothing(graphs_on_cpu):
+    model = tiny("llama")
+    eager, shares = run(model, [(0, 256), (256, 399)], cuda_graphs=False)
+    assert shares.prefill < 1
+    assert shares.decode == pytest.approx(4 / 100)
+    padded, padded_shares = run(model, [(0, 256), (256, 399)])
+    assert_logits(padded, eager)
+    assert padded_shares == shares
+    assert (eager - eager_logits(model, TOKENS)[-2:]).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "padded"])
+def test_a_prompts_last_token_is_no_decode_step(cuda_graphs, graphs_on_cpu):
+    model = tiny("llama")
+    only_decode = SparseParams(decode_tokens=16, recent_tokens=4)
+    logits, _ = run(model, [(0, 398), (398, 399)], only_decode, cuda_graphs=cuda_graphs)
+    assert_logits(logits[0], eager_logits(model, TOKENS)[-2])
+
+
+def test_ingest_computes_what_steps_do():
+    model = tiny("llama")
+    expected, _ = run(model, [(0, 256), (256, 399)])
+    with PagedModel(model, sparse=SPARSE, **PAGES) as paged:
+        paged.ingest({0: TOKENS[:-1]}, chunk_size=256)
+        assert_logits(paged.step({0: TOKENS[-1:]}), expected[1:])
+
+
+def test_it_combines_with_star():
+    model = tiny("llama")
+    mapping = Mapping(cp_config={"block_size": 32})
+
+    def answer(sparse):
+        with PagedModel(model, "STAR", mapping=mapping, sparse=sparse, **PAGES) as paged:
+            paged.ingest({0: TOKENS[:90]})
+            return torch.cat([paged.step({0: TOKENS[90:99]}), paged.step({0: TOKENS[99:100]})])
+
+    assert_logits(answer(SparseParams(decode_tokens=128, prefill_threshold=0)), answer(None))
+    assert (answer(SPARSE) - answer(None)).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("deepseek_v3", "latents"), ("bart", "encoder-decoder"), ("mistral", "whole context")]
+)
+def test_models_that_cannot_be_sparse_are_refused(family, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        PagedModel(tiny(family), sparse=SPARSE, **PAGES)
+
+
+def test_sparse_must_be_its_own_class():
+    with pytest.raises(InvalidInputError, match="sparse must be"):
+        PagedModel(tiny("llama"), sparse={"decode_tokens": 16}, **PAGES)
