@@ -37,13 +37,11 @@ _SMALL_MLA = MLAParams(q_lora_rank=None, kv_lora_rank=96, qk_rope_head_dim=64, q
 
 # In these lists, a value that is repeated is drawn more often.
 _FEW_VARIANTS = [
-    _Variant(Layer(8, 2), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2), torch.bfloat16, page_size=16),
+    *[_Variant(Layer(8, 2), torch.bfloat16, page_size=16)] * 6,
     _Variant(Layer(5, 1, 64), torch.float16, page_size=5),
     _Variant(Layer(2, 2, 256), torch.bfloat16, page_size=1),
-    _Variant(Layer(8, 2, window=1), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2, window=1), torch.bfloat16, page_size=16),
-    _Variant(Layer(8, 2, quant=FP8), torch.float16, page_size=16),
+    *[_Variant(Layer(8, 2, window=1), torch.bfloat16, page_size=16)] * 4,
+    *[_Variant(Layer(8, 2, quant=FP8), torch.float16, page_size=16)] * 2,
     _Variant(Layer(8, 2, soft_cap=3.0), torch.bfloat16, page_size=16),
     _Variant(Layer(8, 2, position=ALIBI), torch.bfloat16, page_size=16),
     _Variant(Layer(3, 1, 80, quant=INT8), torch.float16, page_size=16),
@@ -70,9 +68,9 @@ def random_model(dice: Dice) -> Model:
         layer = _with_scales_rope_and_bias(dice, layer, cross)
     if layer.rotates and not layer.sink_tokens:
         layer = replace(layer, own_angles=dice.chance(0.15))
-    if dice.chance(0.15):
+    if dice.chance(0.1):
         layer = _with_key_indices(dice, layer)
-    elif not (layer.mla or cross or layer.position in (ALIBI, RELATIVE, _TWO_SIDED)) and dice.chance(0.25):
+    elif not (layer.mla or cross or layer.position in (ALIBI, RELATIVE, _TWO_SIDED)) and dice.chance(0.15):
         layer = replace(layer, sparse=_sparse(dice))
     return Model(_stack(dice, layer, variant.dtype), variant.dtype, variant.page_size, cross)
 
