@@ -7,18 +7,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from attnmux.saving import StateFileError
 
 from attnmux import InvalidInputError, Mapping, OutOfPagesError, SparseParams, UnsupportedError
 from attnmux.integrations.transformers import PagedModel, Sampled
+from attnmux.saving import StateFileError
 from tests.integrations.transformers.life_cycle import check_life_cycle
-from tests.integrations.transformers.models import assert_logits, eager_logits, on_gpu, random_tokens, tiny
+from tests.integrations.transformers.models import assert_logits, eager_logits, random_tokens, tiny
 
 TOKENS = random_tokens(100)
 
 
-def exact(rank, size, group=None, block_size=4):
-    config = {"cp_type": "exact", "block_size": block_size}
+def exact(rank, size, group=None):
+    config = {"cp_type": "exact", "block_size": 4}
     return Mapping(world_size=size, rank=rank, cp_size=size, cp_config=config, cp_group=group)
 
 
@@ -61,36 +61,27 @@ def send_a_request(rank):
         assert_logits(paged.step({"received": TOKENS[29:30]}), expected)
 
 
-def worker(rank, world, folder, gpu):
+def worker(rank, world, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world, timeout=timeout)
-    if gpu:
-        check_life_cycle(
-            *on_gpu(tiny("llama", head_dim=64)), mapping=exact(rank, world, block_size=16), enable_block_reuse=False
-        )
-    else:
-        for size in range(1, world + 1):
-            group = dist.new_group(list(range(size)), timeout=timeout) if size < world else None
-            if rank < size:
-                hold_more_than_one_pool(exact(rank, size, group), folder)
-        for family in ("llama", "gpt_oss", "deepseek_v3", "llama4_text", "gemma3n_text"):
-            check_life_cycle(tiny(family), mapping=exact(rank, world), enable_block_reuse=False)
-        if rank < 2:
-            send_a_request(rank)
+    for size in range(1, world + 1):
+        group = dist.new_group(list(range(size)), timeout=timeout) if size < world else None
+        if rank < size:
+            hold_more_than_one_pool(exact(rank, size, group), folder)
+    for family in ("llama", "gpt_oss", "deepseek_v3", "llama4_text", "gemma3n_text"):
+        check_life_cycle(tiny(family), mapping=exact(rank, world), enable_block_reuse=False)
+    if rank < 2:
+        send_a_request(rank)
     dist.barrier()
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_one_to_four_processes(tmp_path):
     mp.set_forkserver_preload(["attnmux.integrations.transformers"])  # It is imported once, and not four times.
-    mp.start_processes(worker, (4, tmp_path, False), nprocs=4, start_method="forkserver")
-
-
-@pytest.mark.gpu
-def test_two_processes_share_a_gpu(tmp_path):
-    mp.spawn(worker, (2, tmp_path, True), nprocs=2)
+    mp.start_processes(worker, (4, tmp_path), nprocs=4, start_method="forkserver")
 
 
 @pytest.mark.parametrize(

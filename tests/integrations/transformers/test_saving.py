@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from attnmux.saving import StateFileError, save_states
 
 from attnmux import InvalidInputError, Mapping, OutOfPagesError, QuantConfig, SparseParams
 from attnmux.integrations.transformers import PagedModel, Sampled
 from attnmux.integrations.transformers.fingerprint import digest_weights
+from attnmux.saving import StateFileError, save_states
 from tests.integrations.transformers.models import (
     assert_logits,
     eager_logits,
