@@ -28,6 +28,7 @@ from attnmux.errors import (
     UnsupportedError,
 )
 from attnmux.forward.backend import AttentionBackend
+from attnmux.forward.indexer import select_keys
 from attnmux.forward.sparse_stats import KeysRead, keys_read
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.manager import KVCacheManager
@@ -101,6 +102,7 @@ __all__ = [
     "receive_states",
     "register_backend",
     "save_states",
+    "select_keys",
     "send_states",
     "star_partition",
     "tree_mask",

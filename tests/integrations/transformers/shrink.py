@@ -28,7 +28,7 @@ def _sizes(head_dim):
             HEADS,
             "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads num_kv_heads "
             "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads "
-            "linear_num_value_heads linear_num_heads index_n_heads index_num_heads indexer_n_heads",
+            "linear_num_value_heads linear_num_heads index_num_heads indexer_n_heads",
         ),
         (2, "linear_num_key_heads swa_num_key_value_heads max_window_layers num_layers_per_stack"),
         (
@@ -46,7 +46,8 @@ def _sizes(head_dim):
         (16, "linear_key_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input"),
         (
             32,
-            "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff d_inner dff dim_ff feed_forward_size "
+            # With few heads an indexer often scores several keys 0, and the choice among them is arbitrary.
+            "index_n_heads intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff d_inner dff dim_ff feed_forward_size "
             "ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size first_dense_intermediate_size "
             "intermediate_size_mlp mlp_only_intermediate_size moe_intermediate_size shared_intermediate_size "
             "moe_shared_expert_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size "
