@@ -21,6 +21,8 @@ from attnmux.ops.indexer import top_keys
 from attnmux.ops.write import Part, write
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+# A list of pages reads only the fields that say where pages lie, so the others may have any values.
+_ANY_LAYER = PlanParams(backend=AttentionBackend, num_heads=1, num_kv_heads=1, head_dim=1, v_head_dim=1, scale=1.0)
 
 
 def select_keys(
@@ -65,7 +67,7 @@ def select_keys(
     scored = metadata.core.plans.get_or_create((_ScoredKeys, layout.group), create)
     scored.ensure(step)
     with torch.no_grad():
-        write(None, Part(k.contiguous()[:, None], pool=pool), None, None, step.slots[layout.group])
+        write(None, Part(k.to(pool.dtype).contiguous()[:, None], pool=pool), None, None, step.slots[layout.group])
         lists = (scored.pages, scored.list_starts, scored.lengths)
         return top_keys(q.to(pool.dtype), weights, pool[:, :, 0], *lists, count, scored.max_keys)
 
@@ -83,9 +85,7 @@ class _ScoredKeys(Planned):
     def __init__(self, manager: KVCacheManager, layout: LayerLayout, is_graph: bool) -> None:
         super().__init__()
         page_size = manager.tokens_per_block
-        # The lists need only the fields that say where pages lie.
-        params = PlanParams(AttentionBackend, num_heads=1, num_kv_heads=1, head_dim=1, v_head_dim=1, scale=1.0)
-        params = replace(params, layer_group=layout.group, page_size=page_size, graph=is_graph)
+        params = replace(_ANY_LAYER, layer_group=layout.group, page_size=page_size, graph=is_graph)
         self._lists = PageLists(params, manager.device)
         self._is_graph = is_graph
         self._longest_possible = min(layout.num_pages * page_size, manager.max_seq_len)

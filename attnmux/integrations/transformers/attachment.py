@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers import private
+from attnmux.integrations.transformers.indexers import OTHER_INDEXER, attach_indexers
 from attnmux.integrations.transformers.latent import catch_latent
 from attnmux.integrations.transformers.media_probe import mark_causal_sites
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
@@ -21,6 +22,7 @@ from attnmux.integrations.transformers.weights import BufferName, WeightWatch, u
 
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _HYBRID_LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"}
+_INDEXED_LAYER_TYPES = {"indexed_attention", "deepseek_sparse_attention"}
 _ATTRIBUTE = "_attnmux_attachment"
 _NO_INTERFACE = "its layers do not call Transformers' attention interface"
 
@@ -131,11 +133,14 @@ class Attachment:
         _check_frame(model)
         self._patches.apply()
         self.mixers = attach_mixers(model, self._patches)
-        _check_layer_types(model, self._patches.text_decoder, bool(self.mixers))
+        has_indexers = attach_indexers(model, self._patches)
+        _check_layer_types(model, self._patches.text_decoder, bool(self.mixers), has_indexers)
         with updated_buffers(model) as own_state:
             self.sites = probe(model, self._patches)
         if not self.sites.decoder and not self.mixers:
             raise UnsupportedError(_NO_INTERFACE)
+        if has_indexers and not self.sites.is_indexed:
+            raise UnsupportedError("its layers do not hand their indexer's choice to the attention function")
         _check_sites(model, self.sites.decoder)
         if self.has_text_decoder:
             with self.recording_masks():
@@ -192,7 +197,7 @@ def _check_encoder_decoder(model: Any) -> None:
         raise UnsupportedError("its experts drop tokens according to what else is in the batch")
 
 
-def _check_layer_types(model: Any, text_decoder: nn.Module | None, has_mixers: bool) -> None:
+def _check_layer_types(model: Any, text_decoder: nn.Module | None, has_mixers: bool, has_indexers: bool) -> None:
     """Refuses what a probe of four tokens would miss, or would report less clearly."""
     config = model.config.get_text_config(decoder=True)
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -203,8 +208,10 @@ def _check_layer_types(model: Any, text_decoder: nn.Module | None, has_mixers: b
         if not private.uses_attention_interface(language_model):
             raise UnsupportedError(_NO_INTERFACE)
     unknown = layer_types - _ATTENTION_LAYER_TYPES - _HYBRID_LAYER_TYPES
+    if has_indexers:
+        unknown -= _INDEXED_LAYER_TYPES
     if any("indexed" in name or "sparse" in name for name in unknown):
-        raise UnsupportedError("its attention reads only the keys that an indexer picks")
+        raise UnsupportedError(OTHER_INDEXER)
     if unknown:
         raise UnsupportedError(f"it has layers of type {', '.join(sorted(unknown))}")
 

@@ -173,6 +173,9 @@ def build_cache(
         windows += [None] * (len(attachment.mixers) - len(windows))
         config = KvCacheConfig(**{**config.model_dump(), "max_attention_window": windows})
     shape = _shape(sites)
+    if attachment.sites.is_indexed:
+        shape["index_head_dim"] = [site.index_head_dim for site in sites]
+        storage = {**storage, "index_dtype": sites[0].dtype}
     if attachment.mixers:
         shape = _with_states(shape, attachment.mixers)
     return ModelCache(

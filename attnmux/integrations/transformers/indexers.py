@@ -1,7 +1,7 @@
 """Models whose indexer picks the keys that each token reads, as in DeepSeek-V3.2 and GLM-5.
 
 The model's own indexer runs until it has its queries, keys and weights, and is stopped before it scores every pair of
-tokens. Those tensors travel to the attention function in place of the indices, and `select_keys` does the rest on pages.
+tokens. Those tensors travel to the attention function in place of the indices, and `select_keys` does the rest.
 """
 
 from collections.abc import Callable

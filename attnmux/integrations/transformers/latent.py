@@ -56,7 +56,8 @@ def catch_latent(expander: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 class LatentLayer:
     """Rows with nothing cached attend over expanded keys. The others fold the expansion into their queries.
 
-    On STAR all rows do the latter, since `num_contexts` then tells contexts from queries, cached or not.
+    On STAR all rows do the latter, since `num_contexts` then tells contexts from queries, cached or not. So do
+    rows with `key_indices`, whose keys all heads then gather at once.
     """
 
     def __init__(
@@ -78,9 +79,12 @@ class LatentLayer:
         current.compressed_kv = None
         latent = torch.cat([compressed, k[:, 0, self._sizes.qk_nope_head_dim :]], dim=1)
 
-        split = 0 if self._is_star else current.num_context_tokens
+        if self._is_star or "key_indices" in keywords:
+            return self._absorbed(current, q, latent, AttentionInputType.mixed, keywords)
+        split = current.num_context_tokens
+        later_rows = AttentionInputType.generation_only
         if split == 0:
-            return self._absorbed(current, q, latent, keywords)
+            return self._absorbed(current, q, latent, later_rows, keywords)
         contexts: Tensor = self._context.forward(
             q[:split],
             k[:split],
@@ -92,9 +96,11 @@ class LatentLayer:
         )
         if split == len(latent):
             return contexts
-        return torch.cat([contexts, self._absorbed(current, q[split:], latent[split:], keywords)])
+        return torch.cat([contexts, self._absorbed(current, q[split:], latent[split:], later_rows, keywords)])
 
-    def _absorbed(self, current: Pass, q: Tensor, latent: Tensor, keywords: dict[str, Any]) -> Tensor:
+    def _absorbed(
+        self, current: Pass, q: Tensor, latent: Tensor, rows: AttentionInputType, keywords: dict[str, Any]
+    ) -> Tensor:
         sizes = self._sizes
         heads = q.shape[1]
         q_nope, q_pe = q.split([sizes.qk_nope_head_dim, sizes.qk_rope_head_dim], dim=2)
@@ -107,7 +113,7 @@ class LatentLayer:
             None,
             None,
             current.metadata,
-            attention_input_type=AttentionInputType.mixed if self._is_star else AttentionInputType.generation_only,
+            attention_input_type=rows,
             latent_cache=latent,
             q_pe=q_pe,
             **keywords,

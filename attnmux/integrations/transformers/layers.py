@@ -62,6 +62,7 @@ class SelfLayer:
         # A tree's mask holds the chunks, since they go by a token's depth and not by its index.
         self._tree_layer = self._layer if site.mask.chunk is None else _build(backend, index, site, options)
         self._tree_window = tree_window(site.mask, max_draft_tokens)
+        self._index = index
         self._site = site
         self._mask = PredefinedAttentionMask.CAUSAL if site.mask.causal else PredefinedAttentionMask.FULL
         self._bias_owner = bias_owner
@@ -80,6 +81,8 @@ class SelfLayer:
         options: dict[str, Any] = {"attention_sinks": keywords.get("s_aux")}
         if self._bias_owner is not None:
             options["relative_attention_bias"] = bias_table(self._bias_owner).detach()
+        if "selection" in keywords:
+            options["key_indices"] = keywords["selection"].key_indices(current.metadata, self._index)
         if site.ignores_spans:
             options["use_bidirectional_spans"] = False
         if current.tree_masks is None:

@@ -58,6 +58,8 @@ def check_takes_trees(options: Options, model: Any, attachment: Attachment, larg
         raise UnsupportedError("trees: a context that is split across ranks takes no custom mask")
     if attachment.mixers:
         raise UnsupportedError(f"trees: {name} has a recurrent state, which follows one chain of tokens")
+    if attachment.sites.is_indexed:
+        raise UnsupportedError(f"trees: the indexer of {name} would pick keys of other branches")
     if any(hasattr(site.module, "has_relative_attention_bias") for site in attachment.sites.decoder):
         raise UnsupportedError(f"trees: the attention bias of {name} goes by a token's index, not by its depth")
     if attachment.sites.has_local_layers and largest > 1 + options.cache_config.max_rewind_tokens:
@@ -77,6 +79,8 @@ def _check_mapping(options: Options, model: Any, attachment: Attachment) -> None
         )
     if options.is_star and attachment.mixers:
         raise UnsupportedError(f"STAR cannot cut the contexts of {name}: its recurrent layers see every token")
+    if (options.is_star or options.spans_ranks) and attachment.sites.is_indexed:
+        raise UnsupportedError(f"the contexts of {name} cannot be cut or split: its indexer scores every key")
     if not mapping.is_exact or not options.spans_ranks:
         return
     if attachment.mixers or model.config.is_encoder_decoder:
@@ -89,6 +93,8 @@ def _check_sparse(options: Options, model: Any, attachment: Attachment) -> None:
     name = type(model).__name__
     if model.config.is_encoder_decoder:
         raise UnsupportedError(f"sparse: {name} is an encoder-decoder, whose attention stays dense")
+    if attachment.sites.is_indexed:
+        raise UnsupportedError(f"sparse: the indexer of {name} picks its keys already")
     if attachment.sites.is_latent:
         raise UnsupportedError(f"sparse: {name} caches latents, and a page's summary is made from its keys")
     if all(site.mask.window or site.mask.chunk for site in attachment.sites.decoder):

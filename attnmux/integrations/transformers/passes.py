@@ -15,6 +15,7 @@ from attnmux.arrays import Ints
 from attnmux.device import upload
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers.masks import MaskPattern
+from attnmux.integrations.transformers.selections import unwrap_selection
 
 # What stands at an attention site. It is called with the pass, and then with what Transformers gives an attention
 # function: the query, key and value as [batch, heads, tokens, size], the mask, and keywords.
@@ -142,6 +143,7 @@ def attention(
     """What an attached model calls in place of its own attention. It gives the output, and no attention weights."""
     current = current_pass()
     layer = current.next_layer(module)
+    attention_mask = unwrap_selection(attention_mask, keywords)
     output = layer(current, query, key, value, attention_mask, **keywords)
     batch, heads, tokens, _ = query.shape
     return output.view(batch, tokens, heads, -1), None

@@ -30,6 +30,7 @@ from attnmux.integrations.transformers import private
 from attnmux.integrations.transformers.layers import bias_table, packed, relative_positions
 from attnmux.integrations.transformers.padded import PackedRows, Sequences, read_sequences, rows_of
 from attnmux.integrations.transformers.probe import stated_causality, unknown_tensors
+from attnmux.integrations.transformers.selections import mask_of_indices
 
 NAME = "attnmux"
 
@@ -98,6 +99,8 @@ def attention(
     Raises:
         UnsupportedError: The model asks for something that attnmux would have to ignore.
     """
+    if keywords.get("indices") is not None:
+        attention_mask = mask_of_indices(keywords.pop("indices"), attention_mask, key.shape[2])
     _check_keywords(module, keywords)
     bias_owner = _bias_owner(module, keywords.get("position_bias"))
     if torch.is_autocast_enabled(query.device.type):

@@ -14,6 +14,7 @@ from attnmux.integrations.transformers.latent import recognise_latent
 from attnmux.integrations.transformers.masks import MaskPattern, RecordedMask
 from attnmux.integrations.transformers.passes import Pass, attention
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
+from attnmux.integrations.transformers.selections import Selection
 from attnmux.integrations.transformers.sites import Latent, Site, Sites
 from attnmux.integrations.transformers.syncs import SyncWatch
 
@@ -40,6 +41,7 @@ class _Call(NamedTuple):
     site: Site
     key: Tensor
     value: Tensor
+    selection: Selection | None
 
 
 def probe(model: Any, patches: Patches) -> Sites:
@@ -183,7 +185,10 @@ def _record(
         mask=_mask_pattern(module, mask, keywords),
         kv_source=_kv_source(calls, key, value),
     )
-    calls.append(_Call(site, key, value))
+    selection = keywords.get("selection")
+    if selection is not None and not any(call.selection is selection for call in calls):
+        site.index_head_dim = selection.k.shape[1]
+    calls.append(_Call(site, key, value, selection))
     return own_value(query, value)
 
 

@@ -44,6 +44,7 @@ class Site:
         mask: Which keys a query sees.
         kv_source: The index of the earlier site whose keys and values this one attends over, or None for its own.
         latent: How its keys and values follow from a latent, or None if they are cached as they are.
+        index_head_dim: The size of the keys of its indexer, or None if it has no indexer of its own.
         ignores_spans: Whether it stays causal within the bidirectional spans of a picture.
     """
 
@@ -58,6 +59,7 @@ class Site:
     mask: MaskPattern
     kv_source: int | None = None
     latent: Latent | None = None
+    index_head_dim: int | None = None
     ignores_spans: bool = False
 
 
@@ -79,6 +81,11 @@ class Sites:
     def is_latent(self) -> bool:
         """Whether the decoder caches latents. Either all of its layers do, or none."""
         return any(site.latent is not None for site in self.decoder)
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether an indexer picks the keys that some of the decoder's layers read."""
+        return any(site.index_head_dim for site in self.decoder)
 
     @property
     def has_local_layers(self) -> bool:

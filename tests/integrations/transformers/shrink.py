@@ -47,7 +47,8 @@ def _sizes(head_dim):
         (
             32,
             # With few heads an indexer often scores several keys 0, and the choice among them is arbitrary.
-            "index_n_heads intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff d_inner dff dim_ff feed_forward_size "
+            "index_n_heads "
+            "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff d_inner dff dim_ff feed_forward_size "
             "ffn_hidden_size expert_ffn_hidden_size dense_intermediate_size first_dense_intermediate_size "
             "intermediate_size_mlp mlp_only_intermediate_size moe_intermediate_size shared_intermediate_size "
             "moe_shared_expert_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size "
