@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnmux import CacheType, Mapping, UnsupportedError
+from attnmux import CacheType, Mapping, SparseParams, UnsupportedError
 from attnmux.integrations.transformers import PagedModel
 from tests.integrations.transformers.life_cycle import check_life_cycle
 from tests.integrations.transformers.models import assert_logits, eager_logits, greedy, on_gpu, random_tokens
@@ -74,9 +74,11 @@ def test_an_indexer_that_scores_otherwise_is_refused(monkeypatch):
         PagedModel(model, max_tokens=64)
 
 
-def test_star_and_trees_are_refused():
+def test_star_sparse_and_trees_are_refused():
     model = tiny_model("deepseek_v32")
     with pytest.raises(UnsupportedError, match="its indexer scores every key"):
         PagedModel(model, "STAR", 64, Mapping(cp_config={"cp_type": "star_attention", "block_size": 8}))
+    with pytest.raises(UnsupportedError, match="picks its keys already"):
+        PagedModel(model, max_tokens=64, sparse=SparseParams(decode_tokens=128))
     with PagedModel(model, max_tokens=64) as paged, pytest.raises(UnsupportedError, match="other branches"):
         paged.step({0: [1, 2, 3]}, trees={0: [-1, 0, 0]})
