@@ -57,7 +57,7 @@ def look_up(ledger: Ledger, prompt: Trail) -> Hit:
         trail=trail,
         length=count * ledger.page_size,
         tables=tables[:, :count],
-        previous=np.array(chain.previous[:count], np.int32).reshape(-1, len(ledger.groups)).T,
+        previous=np.array(chain.previous, np.int32).reshape(-1, len(ledger.groups)).T[:, :count],
         snapshot=snapshot,
         provenance=chain.provenance,
         proof=max([proof, *chain.proofs[:count]]),
@@ -120,8 +120,8 @@ class _Chain:
     """
 
     def __init__(self, ledger: Ledger) -> None:
-        self.pages: list[list[int]] = []  # by index, then by layer group
-        self.previous: list[list[int]] = []  # likewise
+        self.pages: list[int] = []  # by index, then by layer group
+        self.previous: list[int] = []  # likewise
         self.proofs: list[int] = []  # by index
         self.provenance: Provenance | None = None
         self._ledger = ledger
@@ -133,7 +133,7 @@ class _Chain:
 
     def extend(self, key: bytes) -> bool:
         """Adds each group's page with this key, if the chain can go on."""
-        index = len(self.pages)
+        index = len(self.proofs)
         pages = []
         previous = []
         proof = 0
@@ -153,7 +153,7 @@ class _Chain:
             pages.append(entry.page)
             previous.append(entry.previous)
             proof = max(proof, entry.proof)
-        self.pages.append(pages)
-        self.previous.append(previous)
+        self.pages += pages
+        self.previous += previous
         self.proofs.append(proof)
         return True

@@ -254,3 +254,14 @@ def test_notes_travel_if_they_are_json():
     cache.core.notes(0)["picture"] = object()
     with pytest.raises(UnsupportedError, match="picture"):
         cache.export(0)
+
+
+@pytest.mark.parametrize("length", [0, 11])
+def test_a_request_moves_between_an_engines_own_strided_tensors(length):
+    with torch.inference_mode():
+        pools = [torch.randn(8, 2, 2, page, 6).transpose(2, 3) for page in (4, 2)]
+    source, target = (attnmux.KVCacheManager.from_buffers([pool[:, 0]], [pool[:, 1]]) for pool in pools)
+    source.extend(0, length)
+    target.load(0, through_json(source.export(0)))
+    assert torch.equal(pools[1][:, 1].flatten(0, 1)[:length], pools[0][:, 1].flatten(0, 1)[:length])
+    assert_same_bits(target.export(0, lazy=True), source.export(0))
