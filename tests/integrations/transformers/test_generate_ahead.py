@@ -35,6 +35,7 @@ def test_the_host_runs_ahead_and_gets_the_same_tokens():
         assert generate_ahead.generate(paged, PROMPTS, 12, budget=32) == expected
 
 
+@pytest.mark.slow
 def test_the_command(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "What is the capital of France?", "Say hello.", "--max-new-tokens", "10"])
     generate_ahead.main()

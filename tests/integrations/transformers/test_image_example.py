@@ -2,12 +2,14 @@
 
 import sys
 
+import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 NEW_TOKENS = 6
 
 
+@pytest.mark.slow
 def test_smolvlm_gives_transformers_greedy_tokens(tmp_path, monkeypatch, capsys):
     from PIL import Image, ImageDraw
 
