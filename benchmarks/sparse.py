@@ -116,9 +116,11 @@ def scratch_by_length(chunk: int = 8192, length: int = 2**20) -> dict[int, float
     peaks = {}
     for end in range(chunk, length + 1, chunk):
         with metadata.step([0], [chunk], prompt_lens=[length]):
-            layer.forward(*qkv, metadata)
+            is_finite = layer.forward(*qkv, metadata)[-1].isfinite().all()
         if end.bit_count() == 1:
             peaks[end] = (torch.cuda.max_memory_allocated() - before) / _MIB
+    if not is_finite:
+        raise AssertionError("the last chunk's output is not finite")
     return peaks
 
 
