@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnmux.arrays import Ints
 from attnmux.integrations.transformers.adapters import AdapterSwitches
 from attnmux.integrations.transformers.weights import WeightWatch
 from attnmux.saving import StateFileError
@@ -98,10 +99,11 @@ def _weighted_sums(tensor: Tensor, factors: Tensor) -> list[int]:
 
 
 @cache
-def _factors() -> np.ndarray[Any, Any]:
+def _factors() -> Ints:
     """Odd numbers of 24 bits that look random, and are the same everywhere."""
     stream = np.frombuffer(hashlib.shake_128(b"attnmux weights").digest(4 * _WORDS_PER_SUM), "<u4")
-    return (stream >> 8 | 1).astype(np.int64)
+    factors: Ints = (stream >> 8 | 1).astype(np.int64)
+    return factors
 
 
 def _flatten(fields: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
