@@ -12,9 +12,6 @@ on:
 permissions:
   contents: read
 
-env:
-  TORCH_INDEX: ${{ vars.TORCH_INDEX }} # Set it in the repository, so that the runners get a CPU build of torch.
-
 concurrency:
   group: ${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
