@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attnmux.errors import UnsupportedError
-from attnmux.integrations.transformers.masks import RecordedMask
+from attnmux.integrations.transformers.masks import MaskPattern, RecordedMask
 from attnmux.integrations.transformers.mixers import cache_parameter
 from attnmux.integrations.transformers.passes import current_pass
 from attnmux.integrations.transformers.patches import Patches
@@ -31,10 +31,23 @@ def attach_indexers(model: nn.Module, patches: Patches) -> bool:
     An indexer is a module that takes a cache and has an `index_topk`. Its first call checks how it scores.
     """
     candidates = {module for module in model.modules() if hasattr(module, "index_topk") and cache_parameter(module)}
-    for module in candidates:
-        if not any(inner in candidates for inner in module.modules() if inner is not module):
+    indexers = {module for module in candidates if candidates.isdisjoint(module.children())}
+    for module in model.modules():
+        if module in indexers:
             patches.replace_forward(module, _Indexer(module))
-    return bool(candidates)
+        elif not indexers.isdisjoint(module.children()):
+            patches.hook(module, _give_empty_mask)
+    return bool(indexers)
+
+
+def _give_empty_mask(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """In Transformers 5.17 a layer slices the causal mask for its indexer, so it needs a tensor there."""
+    mask = kwargs.get("attention_mask")
+    if "attention_mask" not in kwargs or isinstance(mask, Tensor):
+        return args, kwargs
+    if isinstance(mask, RecordedMask) and mask.pattern() != MaskPattern(causal=True):
+        raise UnsupportedError(OTHER_INDEXER)
+    return args, {**kwargs, "attention_mask": torch.empty(1, 1, 0, 0, dtype=torch.bool, device="cpu")}
 
 
 class _Indexer:
@@ -47,8 +60,6 @@ class _Indexer:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         current_pass()  # This raises if a user calls the attached model.
-        args = tuple(map(_without_mask, args))
-        kwargs = {name: _without_mask(value) for name, value in kwargs.items()}
         operands = _CatchOperands()
         with suppress(_Caught), operands:
             self._forward(*args, **kwargs)
@@ -56,16 +67,22 @@ class _Indexer:
             raise UnsupportedError(OTHER_INDEXER)
         selection = Selection(operands.q, operands.k, operands.weights, self._module.index_topk)
         if not self._is_checked:
-            scores = _CatchScores()
-            with suppress(_Caught), scores:
-                self._forward(*args, **kwargs)
-            _check_scores(scores.ranked, selection)
+            _check_scores(self._own_scores(selection, args, kwargs), selection)
             self._is_checked = True
         return selection.as_indices()
 
+    def _own_scores(self, selection: Selection, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Lets the indexer run on until it ranks the keys, with a mask that hides none in place of the empty one."""
+        tokens = len(selection.q)
+        all_visible = selection.q.new_ones((1, tokens, tokens), dtype=torch.bool)
 
-def _without_mask(argument: Any) -> Any:
-    return None if isinstance(argument, RecordedMask) else argument
+        def filled(argument: Any) -> Any:
+            return all_visible if isinstance(argument, Tensor) and not argument.numel() else argument
+
+        scores = _CatchScores()
+        with suppress(_Caught), scores:
+            self._forward(*map(filled, args), **{name: filled(value) for name, value in kwargs.items()})
+        return scores.ranked
 
 
 class _Caught(Exception):
