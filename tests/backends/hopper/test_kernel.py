@@ -26,11 +26,12 @@ EVENTS = (Fill(1, 1500), Fill(2, 333), Step((Row(0, 450, "context"), Row(1, 70, 
 def widened(scenario, head_dim, quant):
     """A tiny scenario with sizes, types and positions that HOPPER takes."""
     layer = scenario.first_layer
-    layer = replace(layer, head_dim=head_dim, quant=quant, position=layer.position if layer.rotates else None)
+    layer = replace(layer, head_dim=head_dim, v_head_dim=None, quant=quant, position=layer.position if layer.rotates else None)
     return replace(scenario, layers=(layer,), dtype=torch.bfloat16)
 
 
-TINY = [widened(each, *kind) for each in scenarios("tiny") for kind in [(64, None), (128, FP8)]]
+WITH_HEADS = [each for each in scenarios("tiny") if not (each.first_layer.mla or each.first_layer.key_indices)]
+TINY = [widened(each, *kind) for each in WITH_HEADS for kind in [(64, None), (128, FP8)]]
 TINY += [Scenario(f"blocks-{size}", (Layer(4, 1, size),), EVENTS, repeat=False) for size in (128, 256)]
 
 

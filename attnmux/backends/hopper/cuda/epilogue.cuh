@@ -73,7 +73,7 @@ struct MyRows {
   Query query[2];
   int head[2];
 
-  DEVICE void find(const Arguments &args, const WorkList &work, const Item &item, int my_pair) {
+  DEVICE MyRows(const Arguments &args, const WorkList &work, const Item &item, int my_pair) {
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       const int index = query_of_pair(args, my_pair + 8 * row);

@@ -83,7 +83,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
     fence_for_tensor_cores();
   }
   // Only converted queries need this barrier. But with it the assembler keeps the loop's counters in uniform registers.
-  if constexpr (FP8_CACHE) sync_at(OWN_BARRIER + warpgroup, 128);
+  if constexpr (!QUERIES_IN_REGISTERS) sync_at(OWN_BARRIER + warpgroup, 128);
 
   float scores[MY_SCORES] = {};
   u32 weights[MY_SCORES / 2] = {};
@@ -112,8 +112,6 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   bool has_values = false;
   bool is_plain = false;
   bool has_next_keys = false;
-  MyRows rows;
-  if constexpr (HAS_SPARE_REGISTERS) rows.find(args, shared.work, item, my_pair);
   wait_for_products<0>();
   pin(scores);
   key_pipe.finish_reading(first_block, readers);
@@ -121,6 +119,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
 #pragma unroll 1
   for (u32 block = first_block;; block++) {
     if (SOFT_CAP && pairs_left_for_warp > 0) softmax.apply_cap(scores, args.soft_cap);
+    // A plain block whose values have come skips all the branches within, unless a base must move.
     if (!is_plain || !softmax.weigh_plain(scores, args.soft_cap, weights)) {
       if (block == last_reader_of_queries) shared.query_pipe.finish_reading(n, readers);
       if (pairs_left_for_warp > 0) {
@@ -144,9 +143,9 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
     value_pipe.finish_reading(block, readers);
     values = ValueMatrix(shared.block<VALUES>(block + 1));
     next_keys = KeyMatrix(shared.block<KEYS>(block + 2));
-    has_values = !needs_fence(block + 1) & value_pipe.is_ready(block + 1);
+    has_values = __all_sync(WHOLE_WARP, !needs_fence(block + 1) & value_pipe.is_ready(block + 1));
     if constexpr (HAS_PLAIN_PASS) {
-      is_plain = __all_sync(WHOLE_WARP, has_values & (block + 1 - first_block - first_plain < num_plain));
+      is_plain = has_values & (block + 1 - first_block - first_plain < num_plain);
       has_next_keys = __all_sync(WHOLE_WARP, is_plain & key_pipe.is_ready(block + 2));
     }
     wait_for_products<0>();
@@ -159,7 +158,7 @@ DEVICE void attend_item(const Arguments &args, Shared &shared, const Item &item,
   start_weighted_sum(output, weights, values);
   pass_turn(warpgroup, wide);
   if (!wide) arrive_at(HANDOVER_BARRIER + warpgroup, 256);
-  if constexpr (!HAS_SPARE_REGISTERS) rows.find(args, shared.work, item, my_pair);
+  const MyRows rows(args, shared.work, item, my_pair);
   wait_for_products<0>();
   pin(output);
   value_pipe.finish_reading(last_block, readers);

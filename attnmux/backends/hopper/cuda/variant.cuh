@@ -21,9 +21,6 @@ constexpr int CONVERTER_REGISTERS = 32;
 // With heads of 64 a block's products are too short to hide the main loop's branches, so plain blocks skip them.
 constexpr bool HAS_PLAIN_PASS = KEY_SIZE == 64 && !FP8_CACHE && !CUSTOM_MASK;
 
-// They also leave the registers to look a thread's rows up before the main loop, which shortens the epilogue.
-constexpr bool HAS_SPARE_REGISTERS = KEY_SIZE == 64 && !FP8_CACHE;
-
 // Keys and values take the same way through the kernel, so arrays of two hold what belongs to each.
 enum Operand { KEYS, VALUES };
 
