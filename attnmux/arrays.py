@@ -36,7 +36,8 @@ def as_int(value: Any, name: str, low: int = 0, high: int = MAX_POSITION) -> int
 
 def as_array(values: Any, name: str) -> Ints:
     """A private int64 copy of a list, an array or a CPU tensor of any shape."""
-    if isinstance(values, list):
+    # The short cut would also take bools and tensors of one element for integers.
+    if isinstance(values, list) and values and type(values[0]) is int:
         joined = join_lists([values])
         if joined is not None:
             return joined

@@ -9,6 +9,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.state_step import StateStep
 from attnmux.kvcache.views import RequestTables
+from attnmux.limits import MAX_POSITION
 from attnmux.metadata.batch import Batch
 from attnmux.metadata.plans import PlanCache
 from attnmux.metadata.resources import Resources, Workspace
@@ -37,6 +38,8 @@ class MetadataCore:
         step_batch: The fields of that step. Inside it, the metadata shows these instead of `assigned`.
         last: The step that was loaded last. It outlives its `with` block.
         had_given_tables: Whether a step has used the caller's own block tables since the last `step()`.
+        max_seq_len: A length that no row exceeds. It is the cache's, until the caller's own tables bring a longer row.
+        relies_on_max_seq_len: Whether a layer has left out a window or a chunk because of it.
         plans: The plan cache.
         bindings: `plans.bindings`, where each layer keeps what it has looked up for this metadata.
         handle: The tensor that names the metadata in compiled code. `METADATA_HANDLES` leads back.
@@ -61,6 +64,8 @@ class MetadataCore:
         self.step_batch = Batch()
         self.last: Step | None = None
         self.had_given_tables = False
+        self.max_seq_len = MAX_POSITION if manager is None else manager.max_seq_len
+        self.relies_on_max_seq_len = False
         self.handle = handle
         self.token_checksum = 0
         self._workspace_buffer = workspace_buffer

@@ -1,5 +1,6 @@
 """`AttentionMetadata`, the public face of this package. It checks its arguments, and hands the work on."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Self
@@ -27,7 +28,7 @@ from attnmux.parallel.mapping import Mapping
 _FIXED_FIELDS = frozenset(
     ["max_num_requests", "max_num_tokens", "kv_cache_manager", "mapping", "is_cuda_graph", "workspace_buffer"]
 )
-# TensorRT-LLM's metadata has these. Storing them like any other attribute would silently leave beams unordered.
+# TensorRT-LLM's metadata has these. Here they are ordinary attributes, so a port that counts on them gets a warning.
 _BEAM_FIELDS = frozenset(["beam_width", "cache_indirection"])
 
 
@@ -142,7 +143,7 @@ class AttentionMetadata(BatchCounts):
                 return
             raise InvalidInputError(f"{name} is fixed when the metadata is built; build another")
         if name in _BEAM_FIELDS and value is not None and not (type(value) is int and value == 1):
-            raise InvalidInputError(f"the metadata has no {name}: fork a request for each beam, and use cache.reorder")
+            warnings.warn(f"attnmux ignores metadata.{name}: fork each beam, and use cache.reorder", stacklevel=2)
         if name == "cross":
             check_type(value, "cross", AttentionMetadata)
         super().__setattr__(name, value)

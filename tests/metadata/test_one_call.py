@@ -152,3 +152,11 @@ def test_a_decode_graph_refuses_spans():
     graph = make_metadata(make_cache()).create_cuda_graph_metadata(1, 1)
     with pytest.raises(InvalidInputError, match="max_num_tokens"), graph.step([0], [2], bidirectional_spans=[[(0, 2)]]):
         pass
+
+
+def test_lists_of_tensors_keep_their_shape_and_bools_are_no_lengths():
+    metadata = make_metadata(make_cache())
+    with metadata.step([0], [1], position_ids=[torch.tensor([7]), torch.tensor([2]), torch.tensor([3])]):
+        assert metadata.positions.tolist() == [7]
+    with pytest.raises(InvalidInputError, match="integers"):
+        make_metadata().prepare([True, False])

@@ -25,8 +25,13 @@ def test_the_counts_follow_the_fields_and_the_step():
     metadata.num_contexts = 4
     with pytest.raises(InvalidInputError, match="num_contexts"):
         counts(metadata)
-    with pytest.raises(AttributeError):
-        metadata.num_generations = 1
+
+
+def test_an_engine_may_keep_its_own_values_under_the_counts_names():
+    metadata = make_metadata(make_cache())
+    metadata.context_lens, metadata.num_seqs = torch.tensor([40]), 9
+    with metadata.step([0, 1], [5, 1], num_contexts=1):
+        assert counts(metadata) == [9, 6, 5, 1, [40]]
 
 
 def test_cross_attention_counts_its_keys():
@@ -50,8 +55,10 @@ def test_star_has_its_other_spellings(spelling):
 
 
 @pytest.mark.parametrize("name", ["beam_width", "cache_indirection"])
-def test_fields_that_would_change_the_result_are_not_ignored(name):
+def test_fields_that_would_change_the_result_are_not_silently_ignored(name):
     with pytest.raises(TypeError, match=name):
         make_metadata(**{name: 2})
-    with pytest.raises(InvalidInputError, match="reorder"):
-        setattr(make_metadata(), name, 2)
+    metadata = make_metadata()
+    with pytest.warns(UserWarning, match="reorder"):
+        setattr(metadata, name, 2)
+    assert getattr(metadata, name) == 2
