@@ -167,7 +167,7 @@ class InputSource:
         blocks = [ceil_div(self._reference.num_cached(row) + row.new_keys, layer.key_block) for row in rows]
         limits = upload(np.array(blocks, np.int64).repeat([row.tokens for row in rows]) + 1, self._device)
         draws, fates = torch.rand(2, *shape, generator=self._generator, device=self._device)
-        indices = (draws * limits.view(-1, *[1] * (len(shape) - 1))).int()
+        indices: Tensor = (draws * limits.view(-1, *[1] * (len(shape) - 1))).int()
         indices.masked_fill_(fates < 0.15, -1)
         indices.masked_fill_(fates < 0.03, _OVERFLOWING_INDEX)
         return indices
