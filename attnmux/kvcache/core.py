@@ -17,10 +17,11 @@ from attnmux.kvcache.pairing import Pairing
 from attnmux.kvcache.prefix import PrefixIndex
 from attnmux.kvcache.provenance import Rule
 from attnmux.kvcache.publishing import Publisher
+from attnmux.kvcache.saved_rules import LoadedProvenance
 from attnmux.kvcache.state_step import StateStep
 from attnmux.kvcache.storage import Storage, token_steps
 from attnmux.kvcache.transaction import Transaction
-from attnmux.kvcache.views import LayerLayout, RequestTables
+from attnmux.kvcache.views import LayerLayout, RequestTables, ReusedPrefix
 from attnmux.parallel.mapping import Mapping
 
 logger = logging.getLogger(__name__)
@@ -127,6 +128,17 @@ class CacheCore:
     def note_rule(self, layer_idx: int, rule: Rule) -> None:
         """Notes a rule that a layer follows here, once for each kind of call. An exported request names the rules."""
         self.rules_seen.setdefault(layer_idx, set()).add(rule)
+
+    def check_replay(self, prefixes: list[ReusedPrefix]) -> None:
+        """Checks the loaded ones among a step's prefixes after a graph has run, whose calls the host may not know.
+
+        Raises:
+            InvalidInputError: A request was computed under a rule that one of the layers has never followed here.
+        """
+        for prefix in prefixes:
+            if isinstance(prefix.provenance, LoadedProvenance):
+                for layer_idx, rules in self.rules_seen.items():
+                    prefix.provenance.check_any(prefix.row, layer_idx, rules)
 
     def find(self, request_ids: object, *, known: bool = True) -> Requests:
         """Checks a list of ids and looks them up. With `known=False` an id may be new, and then has no tokens."""

@@ -13,7 +13,7 @@ from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.prompt import Prompt, Span
 from attnmux.kvcache.provenance import Provenance
 from attnmux.kvcache.request_state import TOKEN_IDS, RequestState
-from attnmux.kvcache.saved_rules import LoadedProvenance
+from attnmux.kvcache.saved_rules import LoadedProvenance, rules_of_layers
 from attnmux.kvcache.tables import RELEASED
 from attnmux.kvcache.trail import Trail
 from attnmux.kvcache.transfer import CacheParts, StoredTokens, find_places
@@ -31,11 +31,12 @@ class _Table(NamedTuple):
         return self.length - len(self.released)
 
 
-def load(cache: CacheParts, request_id: RequestId, state: RequestState) -> None:
+def load(cache: CacheParts, request_id: RequestId, state: RequestState, layers: object) -> None:
     """See `KVCacheManager.load`. The id has been checked."""
     ledger = cache.ledger
     description = state.description
-    _check_fits(cache, description)
+    _check_format(cache, description)
+    _check_layers(cache, description, layers)
     stored = _checked_stored_tokens(cache, description)
     tables = [_plan_table(cache, group, description, stored) for group in ledger.groups]
     for group, table in zip(ledger.groups, tables, strict=True):
@@ -66,13 +67,20 @@ def load(cache: CacheParts, request_id: RequestId, state: RequestState) -> None:
     ledger.atomically(change, repair=publish)
 
 
-def _check_fits(cache: CacheParts, description: StateDescription) -> None:
+def _check_format(cache: CacheParts, description: StateDescription) -> None:
     own_format = cache.format
     if description.format != own_format:
         problem = _first_difference("", description.format.model_dump(mode="json"), own_format.model_dump(mode="json"))
         raise InvalidInputError(f"this state comes from another kind of cache: {problem}")
-    for layer_idx, rule in description.rules.items():
-        rule.check_layer(layer_idx, cache.rules_seen.get(layer_idx, ()))
+
+
+def _check_layers(cache: CacheParts, description: StateDescription, layers: object) -> None:
+    """A layer that the caller gives counts in place of those that have run at its index."""
+    rules = cache.rules_seen
+    if layers is not None:
+        rules = rules | rules_of_layers(layers)
+    for layer_idx, saved in description.rules.items():
+        saved.check_layer(layer_idx, rules.get(layer_idx, ()))
 
 
 def _first_difference(path: str, theirs: object, ours: object) -> str:

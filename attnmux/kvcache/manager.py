@@ -3,7 +3,7 @@
 It builds the cache and changes its requests. Its other methods are in `reading.py` and `reuse.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -109,7 +109,8 @@ class KVCacheManager(PrefixReuse):
         workload = None
         if max_seq_len is not None and max_batch_size is not None:
             workload = sizing.Workload(self.max_seq_len, self.max_batch_size)
-        pool_sizes = sizing.pool_sizes(config, grouping, page, workload, sizing_group, state.num_bytes if state else 0)
+        state_bytes = state.num_bytes if state else 0
+        pool_sizes = sizing.pool_sizes(config, grouping, page, workload, sizing_group, state_bytes, mapping)
         storage = Storage.allocate(grouping.layers, pool_sizes, page)
         states = None
         if state is not None:
@@ -285,7 +286,7 @@ class KVCacheManager(PrefixReuse):
         """
         return export.export(self._parts, request_id, lazy)
 
-    def load(self, request_id: RequestId, state: RequestState) -> None:
+    def load(self, request_id: RequestId, state: RequestState, *, layers: Iterable[Any] | None = None) -> None:
         """Creates a request from an exported state, without waiting for the GPU. Its pages join the prefix cache.
 
         The page size may differ from that of the state's cache. The request's first step checks the layers' rules.
@@ -293,10 +294,12 @@ class KVCacheManager(PrefixReuse):
         Args:
             request_id: A new id.
             state: What `export` gave, for the same model and the same rank.
+            layers: The attention layers that will continue the request. Without them, the cache knows the scales and
+                the RoPE only of layers that have run in it.
 
         Raises:
             InvalidInputError: The id exists, or the state is damaged, is longer than `max_seq_len`, or comes from other
-                shapes, dtypes, windows or ranks, or from other scales than the layers that have run here.
+                shapes, dtypes, windows or ranks, or from other scales or RoPE than the layers have.
             OutOfPagesError: The pool has too few pages.
         """
         checked_id = self._ledger.check_new(request_id)
@@ -305,7 +308,7 @@ class KVCacheManager(PrefixReuse):
         if state.num_tokens > self.max_seq_len:
             raise InvalidInputError(f"this state has {state.num_tokens} tokens, past max_seq_len={self.max_seq_len}")
         self.core.warn_of_two_allocators()
-        load.load(self._parts, checked_id, state)
+        load.load(self._parts, checked_id, state, layers)
 
     def free(self, request_id: RequestId) -> None:
         """Ends a request. Its published pages stay reusable until they are evicted.

@@ -79,7 +79,7 @@ class Publisher:
 
     def plan(self, report: StepReport, records: Ints, tokens: Ints, spans: dict[int, list[Span]]) -> list[Advance]:
         """What `apply` is to record for a step that brings these requests to these lengths. No request changes."""
-        if not self._prefixes.enabled or report.shard is not None:
+        if not self._prefixes.enabled or report.shard is not None or report.skips_state:
             return []
         num_rows = len(records)
         if self._star is not None:  # A query sees all of its context, unlike the same tokens within a longer one.

@@ -1,6 +1,7 @@
 """The layers' rules in a form that outlives a process, and the check that a loaded request continues under them."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,7 +11,7 @@ from attnmux.kvcache.provenance import Provenance, Rule, SpelledDetails
 from attnmux.parallel.mapping import StarConfig
 
 _VISIBILITY = frozenset(["attention_mask", "attention_window_size", "attention_chunk_size", "sink_token_length"])
-# A layer is built with these details, whereas it may get the others anew with each call.
+# A layer has these details as attributes, whereas it may get the others anew with each call.
 _OF_THE_LAYER = frozenset(["k_scale", "v_scale", "pos_embd_params", "softmax_scale", "logits_soft_cap"])
 
 
@@ -55,16 +56,29 @@ class LayerRule(Config):
             if saved.get(name) != given.get(name)
         }
 
-    def check_layer(self, layer_idx: int, rules_seen: Collection[Rule]) -> None:
-        """Raises InvalidInputError if every layer that has run at this index was built otherwise."""
+    def check_layer(self, layer_idx: int, rules: Collection[Rule]) -> None:
+        """Raises InvalidInputError if there are layers at this index, and each was built otherwise."""
         problems = []
-        for rule in rules_seen:
+        for rule in rules:
             found = [problem for name, problem in self.differences(rule).items() if name in _OF_THE_LAYER]
             if not found:
                 return
             problems = found
         if problems:
             raise InvalidInputError(f"this state comes from another layer {layer_idx}: its {problems[0]}")
+
+
+def rules_of_layers(layers: object) -> dict[int, set[Rule]]:
+    """By index, what some attention layers were built with. It is as much of their rules as `check_layer` compares."""
+    if not isinstance(layers, Iterable):
+        raise InvalidInputError(f"layers must be a list of attention layers, got {layers!r:.80}")
+    rules = defaultdict(set)
+    for layer in layers:
+        if not all(hasattr(layer, name) for name in ("layer_idx", *_OF_THE_LAYER)):
+            raise InvalidInputError(f"layers must hold attnmux's attention layers, got a {type(layer).__name__}")
+        details = tuple((name, getattr(layer, name)) for name in _OF_THE_LAYER)
+        rules[layer.layer_idx].add(Rule(details=details))
+    return rules
 
 
 @lru_cache(maxsize=256)
@@ -95,6 +109,13 @@ class LoadedProvenance(Provenance):
     """What a loaded request's description says of its tokens. That may be less than the prefix cache needs."""
 
     saved: dict[int, LayerRule]
+
+    def check_any(self, row: int, layer_idx: int, rules: Collection[Rule]) -> None:
+        """Like `check`, for a layer that has followed one of these rules. It raises only if none of them suits."""
+        saved = self.saved.get(layer_idx)
+        if saved is not None and all(map(saved.differences, rules)):
+            for rule in rules:
+                self.check(row, layer_idx, rule)
 
     def check(self, row: int, layer_idx: int, rule: Rule) -> None:
         """Raises InvalidInputError if a layer with this rule is known not to have computed the request's keys."""

@@ -1,5 +1,6 @@
 """Which layers form which group, how many pages each group gets, and how many slots the recurrent state gets."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -14,6 +15,8 @@ from attnmux.kvcache.state_shapes import StateShape, StateShapes, read_state_sha
 from attnmux.kvcache.storage import LayerShape, PageFormat, unquantised
 from attnmux.limits import MAX_POSITION
 from attnmux.parallel.mapping import Mapping
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_FRACTION = 0.9
 _DEFAULT_STATE_REQUESTS = 16
@@ -124,6 +127,7 @@ def pool_sizes(
     workload: Workload | None,
     sizing_group: "dist.ProcessGroup | None",
     state_bytes: int,
+    mapping: Mapping | None = None,
 ) -> list[int]:
     """The number of pages of each layer group."""
     max_tokens = config.max_tokens
@@ -146,7 +150,14 @@ def pool_sizes(
         sizes.append(min(tokens, MAX_POSITION) // page.page_size)
     if fraction and page.device.type == "cuda":
         budget = int(_free_bytes(page.device, sizing_group) * fraction) - state_bytes
-        sizes = _fit_budget(sizes, _page_bytes(grouping, page), budget)
+        limits = sizes
+        sizes = _fit_budget(limits, _page_bytes(grouping, page), budget)
+        if sizes != limits and sizing_group is None and mapping is not None and mapping.world_size > 1:
+            logger.warning(
+                "this rank has sized its KV cache by its own free memory, so the %d ranks may run out of pages at "
+                "different steps: give KVCacheManager their process group as sizing_group, or a max_tokens that fits",
+                mapping.world_size,
+            )
     if min(sizes) < 1:
         beside = f", beside {state_bytes} bytes of recurrent state" if state_bytes else ""
         raise InvalidInputError(f"{config!r} leaves no room for one page of tokens_per_block={page.page_size}{beside}")

@@ -18,6 +18,7 @@ class StateStep:
         num_needed: The slots that `begin` takes: for each row, one for each new state that a rewind may return to.
         read: After `begin`, the slot that holds each row's state before the step.
         write: After `begin`, the slot that must get each row's state after the step.
+        was_asked_for: Whether anyone has asked for those slots. If not, no recurrent layer has run outside a graph.
     """
 
     read: Ints
@@ -25,6 +26,7 @@ class StateStep:
 
     def __init__(self, ledger: Ledger, table: StateTable, prefixes: PrefixIndex, cached: Ints, totals: Ints) -> None:
         self.table = table
+        self.was_asked_for = False
         self._ledger = ledger
         self._prefixes = prefixes
         self._cached = cached

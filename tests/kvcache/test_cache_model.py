@@ -19,7 +19,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import attnmux
 from tests.helpers import make_metadata
 from tests.kvcache.cache_model import LAYERS, PROMPTS, CheckedCalls, Request, Way, keys_of, seeds
-from tests.kvcache.leaving_rules import LeavingRules
+from tests.kvcache.leaving_rules import ROUTES, LeavingRules
 from tests.kvcache.prompt_rules import PromptRules
 
 pytestmark = pytest.mark.usefixtures("torch_modes_restored")
@@ -417,6 +417,24 @@ def test_a_busy_prefix_cache(windows, page, state, host_bytes):
             machine.evict()
     assert (machine.cache.stats().restored_pages > 0) == bool(host_bytes)
     assert machine.num_caught_up > 10 and machine.hits_past_media > 3
+    machine.teardown()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("windows", "state"), [((None, None), None), ((6, None), "with checkpoints")])
+def test_requests_that_come_back_meet_the_host_tier(windows, state, route):
+    machine, rng = CacheMachine(), np.random.default_rng(0)
+    sizes = {"sinks": 1, "max_rewind": 4, "page": 2, "tokens": 96, "host_bytes": 4000}
+    machine.build(reuse=True, windows=windows, state=state, summaries=True, **sizes)
+    for page in [1, 2, 5] * 4:
+        machine.admit(rng, None, prefill=True)
+        machine.export_and_load(rng, page, lazy=page > 1, route=route)
+        machine.step(rng, most=6)
+        machine.contents_are_the_models()
+        while machine.requests:
+            machine.free(rng)
+        machine.evict()
+    assert machine.cache.stats().restored_pages > 0
     machine.teardown()
 
 

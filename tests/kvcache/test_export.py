@@ -10,7 +10,7 @@ from attnmux.kvcache.description import StateDescription
 from tests.helpers import BACKENDS, Bench, make_cache, make_metadata
 from tests.kvcache import test_state
 from tests.kvcache.test_core import FakeProof, admitted, step
-from tests.kvcache.test_provenance import PROMPT, Model
+from tests.kvcache.test_provenance import PROMPT, Model, layers_with
 
 
 def through_json(state, **changes):
@@ -115,6 +115,34 @@ def test_another_rule_is_refused_before_it_writes(reuse):
     scaled.feed(0, [1])
     with pytest.raises(InvalidInputError, match="another layer 0: its softmax_scale was"):
         scaled.cache.load(1, state)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"quant_config": attnmux.QuantConfig("FP8", k_scale=(0.5, 2.0))}, "k_scale"),
+        ({"quant_config": attnmux.QuantConfig("FP8", k_scale=(0.5, 0.25), v_scale=3.0)}, "v_scale"),
+        ({"pos_embd_params": None}, "pos_embd_params"),
+        ({"logits_soft_cap": 30}, "logits_soft_cap"),
+    ],
+)
+def test_layers_that_have_not_run_refuse_a_state_before_a_page_changes(other, cause):
+    options = {
+        "quant_config": attnmux.QuantConfig("FP8", k_scale=(0.5, 0.25)),
+        "pos_embd_params": attnmux.PositionalEmbeddingParams(type="rope_gpt_neox", rope=attnmux.RopeParams(dim=8)),
+    }
+    source, target = (Model(dtype=torch.float8_e4m3fn) for _ in range(2))
+    source.layers = layers_with(**options)
+    source.prefill(0, PROMPT)
+    state = through_json(source.cache.export(0))
+    before = target.cache.stats()
+    with pytest.raises(InvalidInputError, match=f"another layer 0: its {cause} was"):
+        target.cache.load(0, state, layers=layers_with(**options | other))
+    for layers in source.layers[0], [torch.nn.Identity()]:
+        with pytest.raises(InvalidInputError, match="layers must"):
+            target.cache.load(0, state, layers=layers)
+    assert target.cache.stats() == before
+    target.cache.load(0, state, layers=layers_with(**options))
 
 
 def test_what_has_varied_in_a_cache_without_reuse_is_not_held_against_a_request():

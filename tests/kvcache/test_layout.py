@@ -63,6 +63,25 @@ def test_the_memory_fraction_covers_each_layers_own_size_and_the_state(monkeypat
     assert sizing.pool_sizes(config, grouping, page, None, None, state.num_bytes) == [800_000 // (4 * 80 * 2)]
 
 
+@pytest.mark.parametrize(
+    ("ranks", "group", "max_tokens", "warns"),
+    [
+        (2, None, None, True),
+        (2, None, 10**6, True),
+        (2, None, 64, False),
+        (2, "ours", None, False),
+        (1, None, None, False),
+    ],
+)
+def test_ranks_that_each_size_by_their_own_memory_are_warned(ranks, group, max_tokens, warns, monkeypatch, caplog):
+    monkeypatch.setattr(sizing, "_free_bytes", lambda *_: 100_000)
+    config = attnmux.KvCacheConfig(free_gpu_memory_fraction=0.5, max_tokens=max_tokens)
+    grouping = sizing.group_layers(config, 1, 2, {"head_dim": 8}, has_state=False)
+    page = PageFormat(4, torch.float16, torch.device("cuda"), torch.float16, has_summaries=False)
+    sizing.pool_sizes(config, grouping, page, None, group, 0, attnmux.Mapping(world_size=ranks, tp_size=ranks))
+    assert ("sizing_group" in caplog.text) == warns
+
+
 def test_a_planned_steps_entries_stay_on_the_device_when_its_table_moves():
     cache = make_cache(1024, page=1)
     cache.extend(0, 16)
