@@ -126,12 +126,14 @@ def test_the_kernel_stores_keys_only_if_no_other_row_reads_them_in_this_step():
     assert not plan(rows, tables=[[0, 1], [0, 1, 2]]).planner.stores_keys
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", range(0, 400, 100))
 def test_following_the_work_list_gives_the_oracles_result(first):
     passed = 0
-    for seed in range(first, first + 30):
+    for seed in range(first, first + 100):
+        if passed == 15:  # HOPPER refuses about half of what is drawn.
+            break
         factory = partial(attnmux.StarAttention, inner_backend=HopperInTorch) if seed % 3 == 0 else HopperInTorch
         with suppress(attnmux.UnsupportedError):
             run_scenario(factory, random_scenario(seed, "few"), "cpu")
             passed += 1
-    assert passed >= 12
+    assert passed == 15
