@@ -14,7 +14,14 @@ from tests.backends.whole_batch import Fused, FusedKernel, Whole
 from tests.forward.test_options import BASE, LATENT, with_options
 from tests.helpers import Bench, make_cache, make_metadata
 
-WITHOUT_BIAS = [each for each in scenarios("tiny") if each.first_layer.rotates or not each.first_layer.position]
+
+def is_taken(layer):
+    """The two plug-ins claim no biases, no separate value size and no key indices."""
+    has_bias = layer.position and not layer.rotates
+    return not (has_bias or layer.v_head_dim or layer.key_indices)
+
+
+TAKEN = [each for each in scenarios("tiny") if is_taken(each.first_layer)]
 OPTIONS = [
     ("neox", "streaming"),
     ("qkv_bias", "no_cache"),
@@ -30,7 +37,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("backend", [Whole, Fused])
-@pytest.mark.parametrize("scenario", WITHOUT_BIAS, ids=lambda scenario: scenario.name)
+@pytest.mark.parametrize("scenario", TAKEN, ids=lambda scenario: scenario.name)
 def test_scenarios(backend, scenario):
     run_scenario(backend, scenario, "cpu")
 
