@@ -9,6 +9,8 @@ from attnmux.testing import TOLERANCES, Step, reference_attention, relative_erro
 HOPPER = pytest.param("HOPPER", marks=[pytest.mark.gpu, pytest.mark.hopper])
 GPU_BACKENDS = [HOPPER, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("FLASHINFER", "TRITON", "AUTO"))]
 BACKENDS = ["VANILLA", *GPU_BACKENDS]
+# For tests that use the GPU if there is one, and Triton's interpreter otherwise.
+GPU_IF_PRESENT = [pytest.mark.gpu] if torch.cuda.is_available() else []
 
 
 def make_cache(max_tokens=256, *, page=4, layers=1, kv_heads=2, size=8, dtype=torch.float32, device="cpu", **options):

@@ -116,7 +116,14 @@ def test_the_example_package_conforms_or_refuses(flex, scenario):
     layer = scenario.first_layer
     shape = layer.cache_shape
     has_bias = layer.position and not layer.rotates
-    if layer.mask == "custom" or has_bias or layer.key_indices or layer.sparse or layer.mla or shape.key_size != shape.value_size:
+    if (
+        layer.mask == "custom"
+        or has_bias
+        or layer.key_indices
+        or layer.sparse
+        or layer.mla
+        or shape.key_size != shape.value_size
+    ):
         with pytest.raises(UnsupportedError, match="FLEX cannot run this layer: it has no"):
             run_scenario("FLEX", scenario, "cpu")
     else:

@@ -5,8 +5,9 @@ import torch
 
 import attnmux
 from attnmux import MLAParams
-from tests.helpers import assert_close, make_cache, make_metadata
+from tests.helpers import GPU_IF_PRESENT, assert_close, make_cache, make_metadata
 
+pytestmark = GPU_IF_PRESENT
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEEPSEEK = MLAParams(1536, 512, 64, 128, 128)
 

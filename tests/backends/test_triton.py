@@ -8,8 +8,9 @@ import torch
 from attnmux import MLAParams, PositionalEmbeddingParams, RopeParams, TritonAttention, UnsupportedError
 from attnmux.routing import costs, prefixes
 from attnmux.testing import Fill, Fork, Layer, Row, Scenario, Step, reference_attention, run_scenario
-from tests.helpers import assert_close, make_cache, make_metadata
+from tests.helpers import GPU_IF_PRESENT, assert_close, make_cache, make_metadata
 
+pytestmark = GPU_IF_PRESENT
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROPE = PositionalEmbeddingParams("rope_gptj", RopeParams(dim=8))
 SMALL_MLA = MLAParams(None, kv_lora_rank=40, qk_rope_head_dim=8, qk_nope_head_dim=12, v_head_dim=10)
