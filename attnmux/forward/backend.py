@@ -28,6 +28,8 @@ class Wrapping(NamedTuple):
 
 _DERIVED_ATTRIBUTES = ("_forward_path", "_compile_handle")  # A copy of a layer makes its own.
 _BASE_ATTRIBUTES = frozenset([*SPEC_ATTRIBUTES, *_DERIVED_ATTRIBUTES, "_wrapping", "_given_options"])
+_KERNEL_MEMBERS = ("kernel", "batch_kernel", "make_kernel", "make_batch_kernel", "route")
+_SPARSE_FEATURES = frozenset(["key indices", "page mask"])  # A kernel that knows nothing of these would ignore them.
 
 
 class AttentionBackend(LayerSpec):
@@ -41,7 +43,8 @@ class AttentionBackend(LayerSpec):
         name: The backend's name in messages.
         kernel: The class that runs one group of segments.
         batch_kernel: In place of `kernel`, a class that runs all of a step's segments.
-        features: What the kernel honours, out of the names in `PlanParams.features`.
+        features: What the kernel honours, out of the names in `PlanParams.features`. A class that replaces the kernel
+            or the route does not inherit "key indices" and "page mask".
         log2_lse: Whether a `Kernel` gives its log-sum-exp in base 2.
         keeps_route: A promise that `route` hides no key, and that its result stays valid while each row's last segment
             gains keys. A class that overrides `route` does not inherit the promise. Without it, `route` is called in
@@ -68,6 +71,9 @@ class AttentionBackend(LayerSpec):
         owner = next(base for base in cls.__mro__ if "keeps_route" in vars(base) or "route" in vars(base))
         if "keeps_route" not in vars(owner):
             cls.keeps_route = False
+        owner = next(base for base in cls.__mro__ if vars(base).keys() & {"features", *_KERNEL_MEMBERS})
+        if "features" not in vars(owner):
+            cls.features = frozenset(cls.features) - _SPARSE_FEATURES
         names = cls.tensor_names
         if isinstance(names, str) or not all(name.isidentifier() and name not in SHARED_NAMES for name in names):
             raise InvalidInputError(f"tensor_names must be a tuple of keywords that forward lacks, got {names!r}")

@@ -217,3 +217,21 @@ def test_pages_computed_with_a_backends_tensor_are_not_published():
     cache = make_cache(enable_block_reuse=True)
     prefill(cache, 0, Gated(0, 4, 8, 2), gate=torch.ones(4))
     assert cache.match_prefix(PROMPT) == 0
+
+
+@pytest.mark.parametrize(("backend", "inherits"), [(Gated, False), (LastFour, False), (SetsAfter, True)])
+def test_a_class_with_its_own_kernel_or_route_must_claim_the_sparse_features(backend, inherits):
+    sparse_features = {"key indices", "page mask"}
+    assert backend.features | sparse_features == attnmux.VanillaAttention.features
+    assert backend.features & sparse_features == (sparse_features if inherits else set())
+
+    class Claiming(backend):
+        features = attnmux.VanillaAttention.features
+
+    assert sparse_features <= Claiming.features
+
+
+def test_key_indices_are_not_given_to_a_kernel_that_may_ignore_them():
+    metadata = make_metadata()
+    with metadata.step(None, [2]), pytest.raises(attnmux.UnsupportedError, match="no key indices"):
+        Gated(0, 1, 4)(*torch.randn(3, 2, 4), metadata, key_indices=torch.zeros(2, 1, dtype=torch.int32))
