@@ -92,7 +92,7 @@ class _ScoredKeys(Planned):
 
     def update(self, step: Step) -> None:
         rows = step.rows
-        if rows.cross or rows.shard is not None:
+        if rows.cross or rows.shard or rows.stripes:
             raise UnsupportedError("an indexer takes neither cross attention nor a context that is split across ranks")
         totals = zero_padded(rows.totals[: rows.num_real], rows.num_listed)
         self.max_keys = self._longest_possible if self._is_graph else int(totals.max(initial=0))

@@ -96,6 +96,8 @@ class Rule:
             words.append(f"attention_chunk_size={self.chunk}")
         if self.star:
             words.append(f"Star blocks of {self.star.block_size} with an anchor of {self.star.cp_anchor_size}")
+        if "sparse_prefill" in dict(self.details):
+            words.append("a sparse prefill")
         return ", ".join(words)
 
 

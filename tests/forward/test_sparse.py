@@ -224,8 +224,9 @@ def test_pages_of_a_sparse_prefill_are_not_served_to_a_dense_layer():
         assert cached == (192 if request else 0)
         if request < 2:
             needles.feed({request: (cached, 200)})
-    with pytest.raises(InvalidInputError, match="reused prefix"):
+    with pytest.raises(InvalidInputError, match="computed with the causal mask, a sparse prefill, but"):
         needles.feed({2: (192, 200)}, attnmux.VanillaAttention(0, 8, SIZE, 2))
+    assert needles.cache.admit(3, list(range(200)), namespace="dense") == 0
 
 
 def test_sparse_decode_shares_its_prompts_with_dense_layers_and_nothing_after_them():
