@@ -94,6 +94,9 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
     else:
         layout = _layout(layer, manager)
         params = call_params.with_cache(params, layer, manager, layout)
+        simpler = call_params.without_idle_rules(params, metadata.core.max_seq_len)
+        metadata.core.relies_on_max_seq_len |= simpler != params
+        params = simpler
     if metadata.core.shape is not None:
         params = call_params.with_graph(params, metadata.core.any_batch)
     params = _with_ranks(params, setup, metadata.mapping)
@@ -102,13 +105,15 @@ def bind(layer: LayerSpec, setup: LayerSetup, metadata: AttentionMetadata, step:
 
     plans = metadata.core.plans
     plan = _find_plan(params, setup, metadata, step.device)
+    k_scale = 1.0 if layout is None else layer.k_scale
+    v_scale = 1.0 if layout is None else layer.v_scale
     binding = Binding(
         plan=plan,
         rule=_rule(layer, setup, plan, arguments, manager),
         chooses_keys=bool(params.key_block or params.sparse),
-        k_scale=common_scale(layer.k_scale),
-        v_scale=common_scale(layer.v_scale),
-        head_scales=head_scales(layer.k_scale, layer.v_scale, params.group_size, step.device),
+        k_scale=common_scale(k_scale),
+        v_scale=common_scale(v_scale),
+        head_scales=head_scales(k_scale, v_scale, params.group_size, step.device),
     )
     if manager is not None and layout is not None:
         _bind_pools(binding, layer, layout)

@@ -99,11 +99,7 @@ def with_sparse(params: PlanParams, sparse: SparseParams, layout: LayerLayout | 
 
 
 def without_cache(params: PlanParams, layer: LayerSpec) -> PlanParams:
-    """Adds that the step has no cache."""
-    if layer.kv_source_layer is not None:
-        raise InvalidInputError("kv_source_layer needs a KV cache")
-    if params.quantized:
-        raise InvalidInputError("quant_config needs a KV cache")
+    """Adds that the step has no cache. Nothing is stored, so nothing is quantised."""
     if params.latent == "generation":
         raise InvalidInputError("MLA generation needs a KV cache")
     return replace(params, kv_dtype=params.dtype, layer_group=None, page_size=1, pool_steps=(1, 1))
@@ -118,7 +114,6 @@ def with_cache(params: PlanParams, layer: LayerSpec, manager: KVCacheManager, la
             f"enable_block_reuse: {layer.rope.scale_type} RoPE rotates a prefix according to its request's length"
         )
     _check_cache_keeps_window(params, layer, layout)
-    params = _without_idle_rules(params, manager.max_seq_len)
     # MLA's context layer writes the cache, but attends to its inputs.
     kv_dtype = params.dtype if layer.latent == "context" else manager.dtype
     return replace(
@@ -130,7 +125,7 @@ def with_cache(params: PlanParams, layer: LayerSpec, manager: KVCacheManager, la
     )
 
 
-def _without_idle_rules(params: PlanParams, max_seq_len: int) -> PlanParams:
+def without_idle_rules(params: PlanParams, max_seq_len: int) -> PlanParams:
     """Drops a window or a chunk that no request can outgrow, so that it changes neither the backend nor the route."""
     # StreamingLLM also limits the position at which a query meets the sink tokens, and `position_ids` may be anything.
     if params.window and params.window >= max_seq_len and not params.sink_tokens:

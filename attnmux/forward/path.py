@@ -13,6 +13,7 @@ from attnmux.forward.choice import check_possible
 from attnmux.forward.epilogue import Epilogue
 from attnmux.forward.kernel import Inputs, InputsWithExtras, Operands
 from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec, optional_size
+from attnmux.forward.lending import claim_source, lend_keys
 from attnmux.forward.sources import check_source_has_written
 from attnmux.forward.store import Projections, store_keys, store_latents, summarise_filled_pages
 from attnmux.metadata.metadata import AttentionMetadata
@@ -46,6 +47,7 @@ class ForwardPath:
         # Equal layers share their bindings, so a program that builds its layers anew in each step piles up none.
         description = (setup, *(getattr(layer, name) for name in SPEC_ATTRIBUTES))
         self._identity = _identities.setdefault(description, _Identity())
+        self._claim = claim_source(layer)
 
     def attend(self, metadata: AttentionMetadata, arguments: Arguments) -> Result:
         """Checks the arguments, appends the new keys and values to the cache, and attends."""
@@ -81,6 +83,8 @@ class ForwardPath:
 
         if layer.mla_params is None:
             projections = store_keys(layer, arguments, binding, step)
+            if binding.layout is None:
+                lend_keys(layer, projections.k, projections.v, plan, step)
         else:
             projections = store_latents(layer, layer.mla_params, arguments, binding, step)
         if binding.summaries is not None:

@@ -17,7 +17,7 @@ def check_source_has_written(layer: LayerSpec, binding: Binding, step: Step) -> 
     The host does not see what a graph writes, so there the order of the layers is left to the caller.
     """
     plan = binding.plan
-    if not plan.num_keys or plan.params.graph or is_capturing(step.device):
+    if binding.layout is None or not plan.num_keys or plan.params.graph or is_capturing(step.device):
         return
     row_ranges = []
     for layer_idx, rule, first_row, last_row in step.resources.log.writes():

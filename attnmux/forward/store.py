@@ -9,6 +9,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.forward.arguments import Arguments, as_floats, as_heads, split_bias, split_qkv
 from attnmux.forward.binding import Binding
 from attnmux.forward.layer import LayerSpec
+from attnmux.forward.lending import borrow_keys
 from attnmux.forward.plan import Plan
 from attnmux.forward.scales import NO_HEAD_SCALES
 from attnmux.forward.sources import read_back
@@ -125,7 +126,9 @@ def _queries_alone(layer: LayerSpec, arguments: Arguments, binding: Binding, ste
 
     # The layer shares its plan with those that write, so a kernel may expect the step's keys among its inputs.
     slots = _slots(binding, step)
-    if plan.reads_inputs and slots is not None and binding.layout is not None and binding.v_pool is not None:
+    if binding.layout is None:
+        result.k, result.v, _ = borrow_keys(layer, plan, step)
+    elif plan.reads_inputs and slots is not None and binding.v_pool is not None:
         result.k = read_back(binding.layout.k, slots, binding.k_scale, dtype)
         result.v = read_back(binding.v_pool, slots, binding.v_scale, dtype)
     return result

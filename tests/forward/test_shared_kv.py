@@ -151,7 +151,7 @@ def test_mistakes_are_refused():
         with pytest.raises(InvalidInputError, match="layer 0 of the cache has num_kv_heads"):
             attnmux.VanillaAttention(2, 8, 16, 4, kv_source_layer=0)(q, None, None, metadata)
     uncached = make_metadata()
-    with uncached.step(None, [5]), pytest.raises(InvalidInputError, match="needs a KV cache"):
+    with uncached.step(None, [5]), pytest.raises(InvalidInputError, match="call that one first"):
         twins.reader(q, None, None, uncached)
     with pytest.raises(InvalidInputError, match="another layer"):
         attnmux.VanillaAttention(2, 8, 16, kv_source_layer=2)
@@ -167,3 +167,23 @@ def test_a_reader_needs_the_scales_of_its_source():
         twins.source(q, k, v, twins.metadata)
         with pytest.raises(InvalidInputError, match=r"k_scale is 0\.5"):
             reader(q, None, None, twins.metadata)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_warm_up_needs_no_cache(backend):
+    """An 8-bit layer stores nothing then, and so gives what a plain one does."""
+    twins = Twins(backend, quant_config=QuantConfig("FP8", [0.02, 0.3], [0.7, 0.01]))
+    plain = Twins(backend).writer
+    metadata = make_metadata()
+    for lens in [150, 9], [150, 9], [3]:
+        source_q, q, k, v = twins.draw(sum(lens))
+        metadata.prepare(lens)
+        with pytest.raises(InvalidInputError, match="call that one first"):
+            twins.reader(q, None, None, metadata)
+        twins.source(source_q, k, v, metadata)
+        expected = plain(q, k, v, metadata)
+        v.zero_()
+        assert_close(twins.reader(q, None, None, metadata), expected)
+    narrow = attnmux.create_attention(backend, 2, 8, twins.size, 1, kv_source_layer=0)
+    with pytest.raises(InvalidInputError, match="has num_kv_heads, head_dim"):
+        narrow(q, None, None, metadata)
