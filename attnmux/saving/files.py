@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -150,6 +151,8 @@ def _check_metadata(metadata: dict[str, str], source: str) -> dict[str, str]:
     if metadata.get("format") != _FORMAT:
         raise StateFileError(f"{source} is a safetensors file, but holds no attnmux states")
     version = metadata.get("version", "none")
+    if not re.fullmatch("[1-9][0-9]*", version):
+        raise StateFileError(f"{source} is damaged: its format version is {version!r:.20}")
     if version != str(FORMAT_VERSION):
         raise StateFileError(
             f"{source} has format version {version:.20}, and this attnmux reads up to {FORMAT_VERSION}: upgrade attnmux"

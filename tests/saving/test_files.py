@@ -110,6 +110,7 @@ def test_a_flipped_bit_anywhere_is_refused(path):
     ("edit", "message"),
     [
         ({"version": "2", "checksums": "of a new kind"}, "format version 2.*upgrade attnmux"),
+        ({"version": "one"}, "damaged: its format version"),
         ({"format": "pt"}, "holds no attnmux states"),
         ({"tensors": lambda tensors: tensors | {"more": torch.zeros(1)}}, "damaged: .* for more"),
         ({"tensors": lambda tensors: {name: -tensor for name, tensor in tensors.items()}}, "checksum of request/"),
