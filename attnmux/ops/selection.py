@@ -75,9 +75,14 @@ def update_summaries(k_pool: torch.Tensor, summaries: torch.Tensor, slots: torch
         twin.update_summaries(k_pool, summaries, slots)
         return
     page_size = k_pool.shape[1]
-    filled = slots[(slots >= 0) & (slots % page_size == page_size - 1)] // page_size
-    keys = as_integers(k_pool)[filled].view(k_pool.dtype)
-    summaries[filled] = keys.float().mean(1).to(summaries.dtype)
+    # Picking out the last slots would wait for a GPU, so there every slot's page is summarised. That does no harm: a
+    # full page gets the mean that it had, and no other page's summary is used.
+    if slots.is_cpu:
+        slots = slots[(slots >= 0) & (slots % page_size == page_size - 1)]
+    pages_at_once = max(_REFERENCE_VALUES // k_pool[0].numel(), 1)
+    for pages in (slots.clamp(min=0) // page_size).split(pages_at_once):
+        keys = as_integers(k_pool)[pages].view(k_pool.dtype)
+        summaries[pages] = keys.float().mean(1).to(summaries.dtype)
 
 
 def top_pages(

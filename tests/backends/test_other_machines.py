@@ -21,6 +21,7 @@ from attnmux.cli import info
 from attnmux.forward.choice import choose_backend
 from attnmux.ops import dispatch
 from attnmux.ops.rope import Rotation
+from attnmux.ops.selection import update_summaries
 from attnmux.ops.write import Part, write
 from tests.pages import ROOT
 
@@ -205,6 +206,24 @@ def test_torchs_cache_write_reads_nothing_back():
         rotation = Rotation(torch.empty(3, 8), True, False)
         slots = torch.empty(3, dtype=torch.int64)
     write(Part(k, out=k), Part(k, pool=pool, scale=0.5), Part(k, pool=pool), rotation, slots)
+
+
+def test_torchs_page_summaries_read_nothing_back():
+    with torch.device("meta"):
+        pool = torch.empty(4, 4, 2, 8, dtype=torch.float8_e4m3fn)
+        update_summaries(pool, torch.empty(4, 2, 8, dtype=torch.bfloat16), torch.empty(3, dtype=torch.int64))
+
+
+def test_torchs_page_summaries_are_right_on_a_gpu_too(monkeypatch):
+    """Page 0 was full already, page 2 is filled now, and page 3 is left alone."""
+    pool = torch.randn(4, 4, 2, 8)
+    expected = pool.mean(1)
+    expected[3] = 9
+    summaries = expected.clone()
+    summaries[2] = 0
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    update_summaries(pool, summaries, torch.tensor([10, 11, -1, 4]))
+    torch.testing.assert_close(summaries, expected)
 
 
 @pytest.mark.parametrize("slots", [[-1, 5, -1, 0], [-1, -1, -1, -1], [7, -1, -1, 2]])
