@@ -26,7 +26,9 @@ EVENTS = (Fill(1, 1500), Fill(2, 333), Step((Row(0, 450, "context"), Row(1, 70, 
 def widened(scenario, head_dim, quant):
     """A tiny scenario with sizes, types and positions that HOPPER takes."""
     layer = scenario.first_layer
-    layer = replace(layer, head_dim=head_dim, v_head_dim=None, quant=quant, position=layer.position if layer.rotates else None)
+    layer = replace(
+        layer, head_dim=head_dim, v_head_dim=None, quant=quant, position=layer.position if layer.rotates else None
+    )
     return replace(scenario, layers=(layer,), dtype=torch.bfloat16)
 
 
