@@ -98,8 +98,9 @@ def _check_holders(ledger: Ledger, beams: Ints, indirection: Ints) -> list[Ints]
 
 
 def _mixed_histories(ledger: Ledger, beams: Ints) -> list[int]:
-    """New records for beams that trade tokens: their ids are then unknown, and any of them may hold reused ones."""
+    """New records for beams that trade tokens: their ids are then unknown, and each may hold reused or loaded ones."""
     most_reused = beams[ledger.reused[beams].argmax()]
+    most_loaded = beams[ledger.loaded[beams].argmax()]
     joints = ledger.joints_of(beams)
     records = []
     for beam in beams.tolist():
@@ -109,6 +110,8 @@ def _mixed_histories(ledger: Ledger, beams: Ints) -> list[int]:
             ledger.trails[record].open = False
         ledger.reused[record] = ledger.reused[most_reused]
         ledger.provenance[record] = ledger.provenance[most_reused]
+        ledger.loaded[record] = ledger.loaded[most_loaded]
+        ledger.loaded_provenance[record] = ledger.loaded_provenance[most_loaded]
         ledger.add_joints(record, joints)
         records.append(record)
     return records

@@ -134,9 +134,13 @@ def _rules(cache: CacheParts, record: int, trusted: bool) -> dict[int, LayerRule
             layer_idx: common_rule(frozenset([rule]))
             for layer_idx, rule in sorted(ledger.provenance[record].rules.items())
         }
-    if ledger.loaded[record] >= ledger.tokens[record]:
-        return dict(ledger.loaded_provenance[record].saved)
-    return {layer_idx: common_rule(frozenset(rules)) for layer_idx, rules in sorted(cache.rules_seen.items())}
+    found: dict[int, LayerRule] = {}
+    if ledger.loaded[record]:
+        found.update(ledger.loaded_provenance[record].saved)
+    if ledger.loaded[record] < ledger.tokens[record]:
+        for layer_idx, rules in sorted(cache.rules_seen.items()):
+            found[layer_idx] = common_rule(frozenset(rules))
+    return found
 
 
 def _describe_prompt(trail: Trail) -> PromptDescription:

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnmux.arrays import Ints
+from attnmux.arrays import Ints, ceil_div
 from attnmux.errors import InvalidInputError
 from attnmux.kvcache.host_memory import HostMemory, packed_size
 from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.pool import PagePool, PublishedPage
+from attnmux.kvcache.sizing import MOST_EMPTY_PAGES
 from attnmux.kvcache.storage import STATES, Storage
 from attnmux.limits import MAX_POSITION
-
-_MOST_EMPTY_PAGES = 2**20  # of a model without attention, whose pages take no memory
 
 
 class HostPool:
@@ -79,10 +78,10 @@ def add_host_tier(ledger: Ledger, storage: Storage, num_bytes: int) -> None:
     device_bytes = sum(page_bytes[group] * pool.size for group, pool in pools.items())
     sizes = {}
     for group, pool in pools.items():
-        most = MAX_POSITION if page_bytes[group] else _MOST_EMPTY_PAGES
+        most = MAX_POSITION if page_bytes[group] else MOST_EMPTY_PAGES
         sizes[group] = min(pool.size * num_bytes // device_bytes, most)
     if min(sizes.values()) < 1:
-        least = -(-device_bytes // min(pool.size for pool in pools.values()))
+        least = ceil_div(device_bytes, min(pool.size for pool in pools.values()))
         raise InvalidInputError(f"host_cache_size={num_bytes} leaves no room for a page of each pool; {least} would")
     for group, pool in pools.items():
         memory = HostMemory(storage.stacks(group), sizes[group], storage.streams, storage.device)

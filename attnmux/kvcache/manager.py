@@ -210,7 +210,7 @@ class KVCacheManager(PrefixReuse):
 
         Raises:
             OutOfPagesError: The pool has too few pages for those copies.
-            UnsupportedError: `cache_indirection` is given, and the cache has recurrent state.
+            UnsupportedError: `cache_indirection` is given with recurrent state or exact context parallelism.
         """
         if (parents is None) == (cache_indirection is None):
             raise InvalidInputError("reorder takes either parents or cache_indirection")
@@ -246,7 +246,7 @@ class KVCacheManager(PrefixReuse):
         Raises:
             InvalidInputError: The drafts reach pages that a window has released, or recurrent state that is not kept.
             OutOfPagesError: Tokens must move within a shared page, and there is no page for its copy.
-            UnsupportedError: The cache has recurrent state, and the path is not the first of the drafts.
+            UnsupportedError: The path skips a draft, with recurrent state or exact context parallelism.
         """
         record = self._ledger.record_of(request_id)
         speculation.keep_path(self._ledger, self._storage, self._prefixes, record, num_draft, accepted)

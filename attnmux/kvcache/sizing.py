@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_FRACTION = 0.9
 _DEFAULT_STATE_REQUESTS = 16
 _MAX_STATE_REWIND = 1024
-_MOST_EMPTY_PAGES = 2**20  # of a model without attention, whose pages hold nothing but identify its prefixes
+MOST_EMPTY_PAGES = 2**20  # of a model without attention, whose pages hold nothing but identify its prefixes
 _SPARE_PAGES = 3  # for each request of a windowed group, since its sinks and its window end in mid-page
 
 ByLayer: TypeAlias = int | Sequence[int | None]
@@ -137,7 +137,7 @@ def pool_sizes(
         if workload:
             max_tokens = ceil_div(workload.max_seq_len, page.page_size) * page.page_size * workload.max_batch_size
     if not any(grouping.layers):
-        return [ceil_div(max_tokens, page.page_size) if max_tokens else _MOST_EMPTY_PAGES]
+        return [ceil_div(max_tokens, page.page_size) if max_tokens else MOST_EMPTY_PAGES]
     if max_tokens is None and page.device.type != "cuda":
         raise InvalidInputError(
             "a cache on the CPU needs KvCacheConfig(max_tokens=...): it has no GPU memory to measure"

@@ -58,8 +58,10 @@ def read_state_shapes(state_shapes: StateShapes) -> list[StateTensor]:
     return tensors
 
 
-def _read_tensor(layer_idx: int, name: str, description: object) -> StateTensor:
+def _read_tensor(layer_idx: int, name: object, description: object) -> StateTensor:
     where = f"state_shapes[{layer_idx}][{name!r}]"
+    if not isinstance(name, str):
+        raise InvalidInputError(f"the names in state_shapes[{layer_idx}] must be strings, got {name!r:.80}")
     match description:
         case [[*sizes], torch.dtype() as dtype]:
             return StateTensor(layer_idx, name, tuple(as_int(size, f"a size in {where}", 1) for size in sizes), dtype)

@@ -1,4 +1,4 @@
-"""Which request holds which slots of recurrent state, and what a step does to that. It touches no tensor.
+"""Which request holds which slots of recurrent state. It touches no tensor.
 
 A slot never changes once its step has committed: a step reads each row's state from one slot and writes it to a fresh
 one. So requests can share slots, and a fork, a failed step, a rewind and a prefix hit copy nothing.

@@ -145,6 +145,21 @@ def test_layers_that_have_not_run_refuse_a_state_before_a_page_changes(other, ca
     target.cache.load(0, state, layers=layers_with(**options))
 
 
+@pytest.mark.parametrize("change", ["trade tokens", "grow and move on"])
+def test_a_loaded_request_keeps_its_rules_until_a_layer_has_checked_them(change):
+    source, target = Model(reuse=False), Model(reuse=False)
+    source.feed(0, PROMPT, attention_window_size=5)
+    target.cache.load(0, source.cache.export(0))
+    if change == "trade tokens":
+        target.cache.fork(0, 1)
+        target.cache.reorder([[0, 1]], cache_indirection=[[[0] * 13, [1] * 6 + [0] * 7]])
+    else:
+        target.cache.extend(0, 1)
+        target.cache.load(1, target.cache.export(0))
+    with pytest.raises(InvalidInputError, match="attention_window_size was 5"):
+        target.feed(1, [1])
+
+
 def test_what_has_varied_in_a_cache_without_reuse_is_not_held_against_a_request():
     source, target = Model(reuse=False), Model(reuse=False)
     source.feed(0, PROMPT, attention_window_size=5)

@@ -88,6 +88,11 @@ def test_slots_count_in_can_step_and_in_the_stats():
     assert 2 not in cache and feed(cache, {0: [1]}) == [2]
 
 
+def test_a_name_that_no_export_could_hold_is_refused_at_once():
+    with pytest.raises(InvalidInputError, match="must be strings"):
+        make_cache(shapes=[{0: ((2,), torch.float32)}])
+
+
 def test_the_default_has_room_for_a_full_batch_of_drafts():
     cache = make_cache(max_rewind_tokens=3, enable_block_reuse=False, manager={"max_batch_size": 5})
     for _ in range(3):
