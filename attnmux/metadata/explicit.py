@@ -5,6 +5,7 @@ import numpy as np
 from attnmux.arrays import as_ints, check_type
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.limits import MAX_POSITION
 from attnmux.metadata.batch import Batch, KVCacheParams
 from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.cross import check_same_batch
@@ -67,7 +68,7 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
     if params.block_ids_per_seq is not None:
         manager.core.check_open()
         place_in_cache(core, manager, rows, cached, batch, None)
-        _check_max_seq_len(manager, rows)
+        _allow_long_rows(core, rows)
         given = GivenTables(manager, params, rows)
         core.had_given_tables = True
         if core.shape is None and rows.slots.any():  # A graph is often captured on made-up tables, which prove nothing.
@@ -86,13 +87,18 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
     return tables
 
 
-def _check_max_seq_len(manager: KVCacheManager, rows: Rows) -> None:
-    """Plans rely on the limit: they drop a window that it makes pointless, and size a graph's buffers by it."""
-    if np.count_nonzero(rows.totals > manager.max_seq_len):
+def _allow_long_rows(core: MetadataCore, rows: Rows) -> None:
+    """The cache's `max_seq_len` doesn't limit the caller's tables, so layers that relied on it must look again."""
+    if not np.count_nonzero(rows.totals > core.max_seq_len):
+        return
+    if core.shape is not None and core.relies_on_max_seq_len:
         row = rows.totals.argmax()
         raise InvalidInputError(
-            f"row {row} would have {rows.totals[row]} tokens, past max_seq_len={manager.max_seq_len}"
+            f"row {row} would have {rows.totals[row]} tokens, past max_seq_len={core.max_seq_len}, and this graph has "
+            "left out a window or a chunk of at least that size; give the cache a larger max_seq_len"
         )
+    core.bindings.clear()
+    core.max_seq_len = MAX_POSITION
 
 
 def _has_cached_tokens(params: KVCacheParams | None) -> bool:

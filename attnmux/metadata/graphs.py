@@ -125,7 +125,7 @@ class StepGraphs:
         lens = as_ints(seq_lens, "seq_lens", high=MAX_STEP_TOKENS)
         num_rows = len(lens)
         num_tokens = int(lens.sum())
-        least_size = max(num_rows, num_tokens)  # Only empty rows make the two differ this way round.
+        least_size = max(num_rows, num_tokens)  # A graph takes no more rows than tokens, and rows may be empty.
         if num_rows > self.max_batch_size or least_size > self.token_sizes[-1]:
             raise InvalidInputError(
                 f"a step of {num_rows} rows and {num_tokens} tokens exceeds max_batch_size={self.max_batch_size} or "

@@ -149,8 +149,17 @@ def _agree_on_size(mapping: Mapping, size: int) -> None:
 
     store = group.get_group_store()
     store.set(f"attnmux/{this_round}/{mapping.cp_rank}", str(size))
-    sizes = [int(store.get(f"attnmux/{this_round}/{rank}")) for rank in range(mapping.cp_size)]
+    sizes = [_size_of_rank(store, this_round, rank) for rank in range(mapping.cp_size)]
     store.delete_key(f"attnmux/{this_round - 1}/{mapping.cp_rank}")  # Every rank is past the previous round.
     if set(sizes) != {size}:
         raise InvalidInputError(f"{_DISAGREEMENT}; their results have {[abs(each) for each in sizes]} values")
     agreement.size = size
+
+
+def _size_of_rank(store: Any, this_round: int, rank: int) -> int:
+    """A rank whose size has not changed never answers, and the store's time-out alone would not say why."""
+    try:
+        return int(store.get(f"attnmux/{this_round}/{rank}"))
+    except RuntimeError as error:
+        error.add_note(f"attnmux waited for cp_rank {rank}. Either it has failed, or {_DISAGREEMENT}.")
+        raise

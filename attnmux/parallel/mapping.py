@@ -96,10 +96,10 @@ class Mapping(Config):
             raise ValueError(f"must be a dict, got {value!r:.80}")
         fields = {str(name): field for name, field in value.items()}
         kind = fields.get("cp_type", "star_attention")
-        if isinstance(kind, Enum):  # It counts by its name, as TensorRT-LLM's `CpType.STAR` does.
+        if isinstance(kind, Enum) and not isinstance(kind, str):  # TensorRT-LLM's `CpType.STAR` counts by its name.
             kind = kind.name
         if kind == "exact":
-            return ExactConfig(**fields)
+            return ExactConfig(**{**fields, "cp_type": "exact"})
         if kind in ("star_attention", "STAR"):
             return StarConfig(**{**fields, "cp_type": "star_attention"})
         raise ValueError('cp_type must be "exact" or "star_attention"')

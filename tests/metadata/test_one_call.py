@@ -57,12 +57,31 @@ def test_a_step_picks_its_rows_of_a_persistent_table(backend, kind):
         ("must hold 64-bit integers", KVCacheParams(True, [0], torch.zeros(1, 1))),
         ("must be from 0", KVCacheParams(True, [0], [[-1]])),
         ("must be a flat list", KVCacheParams(True, [0], [[[0]]])),
-        ("past max_seq_len=8", KVCacheParams(True, [8], [[0, 1, 2]])),
     ],
 )
 def test_a_wrong_table_is_named(message, params):
     with pytest.raises(InvalidInputError, match=message):
-        make_metadata(make_cache(max_seq_len=8)).prepare([1], kv_cache_params=params)
+        make_metadata(make_cache()).prepare([1], kv_cache_params=params)
+
+
+@pytest.mark.parametrize("window", [None, 8])
+def test_own_tables_may_run_past_max_seq_len(window):
+    bench = Bench("VANILLA", max_seq_len=8)
+    for count, cached in (6, 0), (6, 6), (1, 12):
+        tensors = bench.draw(count)
+        bench.metadata.prepare([count], kv_cache_params=KVCacheParams(True, [cached], [[3]]))
+        out = bench.layer(*tensors, bench.metadata, attention_window_size=window)
+        assert_close(out, bench.expect([0], [count], *tensors, window=window))
+
+
+def test_a_graph_that_has_left_out_its_window_refuses_a_row_past_max_seq_len():
+    bench, long_row = Bench("VANILLA", max_seq_len=8), KVCacheParams(True, [8], [[3]])
+    plain, windowed = (bench.metadata.create_cuda_graph_metadata(1) for _ in range(2))
+    bench.layer(*bench.draw(1), plain)
+    bench.layer(*bench.draw(1), windowed, attention_window_size=8)
+    plain.prepare([1], kv_cache_params=long_row)
+    with pytest.raises(InvalidInputError, match="past max_seq_len=8"):
+        windowed.prepare([1], kv_cache_params=long_row)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

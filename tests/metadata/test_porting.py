@@ -48,7 +48,14 @@ def test_the_same_cache_may_be_assigned_again():
         metadata.kv_cache_manager = make_cache()
 
 
-@pytest.mark.parametrize("spelling", ["STAR", enum.IntEnum("CpType", ["ULYSSES", "STAR"]).STAR])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "STAR",
+        enum.IntEnum("CpType", ["ULYSSES", "STAR"]).STAR,
+        enum.StrEnum("Kind", {"BLOCKS": "star_attention"}).BLOCKS,
+    ],
+)
 def test_star_has_its_other_spellings(spelling):
     mapping = attnmux.Mapping(cp_config={"cp_type": spelling, "block_size": 4})
     assert mapping == attnmux.Mapping(cp_config={"cp_type": "star_attention", "block_size": 4})

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from datetime import timedelta
 from unittest import mock
 
 import numpy as np
@@ -115,6 +116,15 @@ def test_what_cannot_be_split_is_refused_before_anything_changes():
     with pytest.raises(InvalidInputError, match='"exact" or "star_attention"'):
         attnmux.Mapping(cp_config={"cp_type": "ring"})
     assert 0 not in cache
+
+
+def test_a_time_out_names_the_rank_that_is_missing():
+    group = mock.Mock()
+    group.get_group_store.return_value = store = dist.HashStore()
+    store.set_timeout(timedelta(milliseconds=10))
+    ranks = exchange.Exchange(mapping_of(0, 2, group=group), torch.device("cpu"), graph=False)
+    with pytest.raises(RuntimeError, match=r"waited for cp_rank 1.*the ranks disagree"):
+        ranks.gather(torch.zeros(1, 2, 8), torch.zeros(1, 2), tag=0)
 
 
 class Rank:
