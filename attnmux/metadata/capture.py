@@ -59,15 +59,13 @@ class Graph:
         """Runs the loaded step, and returns the padded output."""
         if self._graph is None:
             return self._call_model()
-        if not self._reports:
-            self._graph.replay()
-            return self._output
         step = self.metadata.core.latest_step()
         if isinstance(step.tables, RequestTables):
             check_reads(step.tables.reused_prefixes(step.rows.cached), self._writes)
         self._graph.replay()
-        for write in self._writes:
-            self._log.note_write(*write)
+        if self._reports:
+            for write in self._writes:
+                self._log.note_write(*write)
         return self._output
 
     def _call_model(self) -> torch.Tensor | None:

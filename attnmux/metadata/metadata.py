@@ -176,7 +176,10 @@ class AttentionMetadata(BatchCounts):
         Raises:
             InvalidInputError: The step was not loaded by `step`, or the cache keeps no recurrent state.
         """
-        slots = self.core.latest_step().arrays.state_slots
+        step = self.core.latest_step()
+        if step.state is not None:
+            step.state.was_asked_for = True
+        slots = step.arrays.state_slots
         if slots is None:
             raise InvalidInputError("state_slots needs step(), over a cache that was built with state_shapes")
         return slots

@@ -13,6 +13,7 @@ from attnmux.kvcache.config import CacheType
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.provenance import ShardReport, StepReport
 from attnmux.kvcache.transaction import Transaction
+from attnmux.kvcache.views import RequestTables
 from attnmux.metadata.batch import Batch, KVCacheParams
 from attnmux.metadata.core import MetadataCore
 from attnmux.metadata.cross import check_encoders, cross_batch, no_new_keys
@@ -168,7 +169,12 @@ def _report(core: MetadataCore) -> StepReport:
     manager = core.manager
     if manager is None or manager.core.closed:
         return _NO_REPORT
-    rows = core.latest_step().rows
+    step = core.latest_step()
+    rows = step.rows
+    is_graph = core.shape is not None
+    if is_graph and isinstance(step.tables, RequestTables) and not manager.core.reuses_prefixes:
+        # Without a prefix cache, no stamps tell beforehand which calls a graph has captured.
+        manager.core.check_replay(step.tables.reused_prefixes(rows.cached))
     num_contexts = rows.num_contexts or 0
     if rows.shard:
         shard = ShardReport(rows.shard.context_lens, rows.shard.share.anchor, rows.shard.stores_tail)
@@ -182,4 +188,5 @@ def _report(core: MetadataCore) -> StepReport:
     if log.stamps is not None and log.stamps.has_captures:
         core.resources.streams.enter()
         writes, proof = log.stamps.testify(writes)
-    return StepReport(writes, num_contexts, proof=proof)
+    skips_state = step.state is not None and not step.state.was_asked_for and not is_graph
+    return StepReport(writes, num_contexts, proof=proof, skips_state=skips_state)

@@ -1,5 +1,7 @@
 """A request leaves one cache and goes on in another."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import attnmux
 from attnmux import InvalidInputError, OutOfPagesError, RequestState, UnsupportedError
 from attnmux.kvcache import request_state
 from attnmux.kvcache.description import StateDescription
+from attnmux.metadata.capture import Graph
 from tests.helpers import BACKENDS, Bench, make_cache, make_metadata
 from tests.kvcache import test_state
 from tests.kvcache.test_core import FakeProof, admitted, step
@@ -115,6 +118,26 @@ def test_another_rule_is_refused_before_it_writes(reuse):
     scaled.feed(0, [1])
     with pytest.raises(InvalidInputError, match="another layer 0: its softmax_scale was"):
         scaled.cache.load(1, state)
+
+
+@pytest.mark.parametrize("has_helper", [False, True])
+def test_a_replay_checks_a_loaded_request_without_a_prefix_cache_too(has_helper):
+    source, target = Model(reuse=False), Model(reuse=False)
+    source.feed(0, PROMPT, attention_window_size=5)
+    target.cache.load(0, source.cache.export(0))
+    target.metadata = target.metadata.create_cuda_graph_metadata(1)
+    replay = Mock()  # A CPU has no graphs, and a replay runs no Python.
+    if has_helper:
+        graph = Graph(target.metadata, lambda _: target.run([0]), [], 1)
+        graph._output = graph._call_model()
+        graph._writes = graph._log.writes()
+        graph._graph = replay
+    else:
+        graph = replay
+        target.run([0])
+    with pytest.raises(InvalidInputError, match="attention_window_size was 5"), target.metadata.step([0], [1]):
+        graph.replay()
+    assert replay.replay.called != has_helper and target.cache.num_tokens(0) == len(PROMPT)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,14 @@ def test_a_failed_step_leaves_the_state_as_it_was():
         slots.checkpoints()
 
 
+def test_a_step_in_which_no_recurrent_layer_ran_publishes_nothing():
+    cache = make_cache()
+    cache.admit(0, PROMPT)
+    with make_metadata(cache).step([0], [8]):
+        pass
+    assert prefill(cache, 1, PROMPT) == 0
+
+
 def test_slots_count_in_can_step_and_in_the_stats():
     cache = make_cache(max_state_slots=3)
     feed(cache, {0: [1], 1: [1]})
