@@ -51,7 +51,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
   }
 
-  // The same by one lane of the warp. A branch around `arrive` would make the assembler doubt that the warp stays whole.
+  // The same by one lane. A branch around `arrive` would make the assembler doubt that the warp stays whole.
   DEVICE void arrive_once(u32 count) {
     asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
                  "@chosen mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(shared_address(this)),
