@@ -67,6 +67,16 @@ class Rule:
             return replace(self, mask="causal")
         return self
 
+    def may_mask_as(self, other: "Rule") -> bool:
+        """Whether this is a custom mask that may hold the other's window or chunks.
+
+        A tree needs that, since its tokens stand at their depths. Its own window is then wider, to span the branches.
+        """
+        reach = other.window or other.chunk
+        if self.mask != "custom" or self.window is None or reach is None:
+            return False
+        return self.window >= reach and self.chunk is None
+
     def agreed_length(self, other: "Rule") -> int:
         """The most leading tokens of a request for which both rules give the same results."""
         if self.mask != other.mask:

@@ -1,6 +1,7 @@
 """Views of the cache that cannot change its pages, for the code that plans and runs a step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +69,8 @@ class ReusedPrefix(NamedTuple):
                 f"{layer_idx}; free the request, and then admit it under another namespace"
             )
         reader = rule.along_a_path()
+        if rule.may_mask_as(written):
+            reader = replace(reader, window=written.window, chunk=written.chunk)
         if self.length <= written.agreed_length(reader):
             return
         difference = f"this call has {rule.describe()}"
