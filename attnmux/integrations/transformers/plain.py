@@ -76,7 +76,11 @@ def build_mask(**arguments: Any) -> Tensor | None:
     Raises:
         UnsupportedError: The model would never call `attention`.
     """
-    is_sdpa = _convention(arguments.get("config")) is _Convention.SDPA
+    config = arguments.get("config")
+    is_sdpa = _convention(config) is _Convention.SDPA
+    if getattr(config, "num_kv_shared_layers", None):
+        # Layers that store no keys may drop all but the last queries, and only a mask then tells where those stand.
+        arguments["allow_is_causal_skip"] = False
     build: Any = sdpa_mask if is_sdpa else eager_mask
     mask: Tensor | None = build(**arguments)
     if mask is not None:

@@ -19,7 +19,16 @@ from transformers import (
 import attnmux.integrations.transformers  # noqa: F401
 from attnmux import UnsupportedError
 from attnmux.integrations.transformers.padded import Sequences, rows_of
-from tests.integrations.transformers.models import assert_logits, on_gpu, random_source, random_tokens, settings, tiny
+from tests.integrations.transformers.models import (
+    MIXED,
+    assert_logits,
+    on_gpu,
+    random_source,
+    random_tokens,
+    settings,
+    tiny,
+)
+from tests.integrations.transformers.shrink import tiny_model
 from tests.integrations.transformers.test_families import DECODERS, ENCODER_DECODERS, MASK_ONLY
 
 IDS = torch.tensor([random_tokens(13, seed) for seed in range(3)])
@@ -230,6 +239,16 @@ def test_autocast_is_as_close_to_float32_as_eager_attentions():
     with torch.autocast("cpu"):
         ours, eager = ((model(ids).logits - exact).norm() for model in (switched(tiny("llama")), tiny("llama")))
     assert 0 < ours < 2 * eager
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified_text"])
+@torch.no_grad()
+def test_layers_that_drop_their_first_queries(family):
+    model = tiny_model(family, num_kv_shared_layers=2, layer_types=MIXED * 2)
+    ours = switched(model)
+    assert_logits(ours(IDS, logits_to_keep=3).logits, model(IDS).logits[:, -3:])
+    actual, expected = (each.generate(IDS[:1], cache_implementation="static", **GENERATE) for each in (ours, model))
+    assert_logits(torch.cat(actual.logits), torch.cat(expected.logits))
 
 
 def test_training_is_refused():
