@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -30,6 +31,16 @@ class Names(NamedTuple):
     counts: Ints  # How many of each row's last tokens were not announced.
     sampled: Tensor | None  # A copy of the batch's sampled tokens on the host.
     arrival: torch.cuda.Event | None  # After it, that copy may be read.
+
+
+class _Origin(NamedTuple):
+    """The weights that computed an exported state."""
+
+    weights: WeightWatch
+    changes: int
+
+
+_ORIGINS: WeakKeyDictionary[RequestState, _Origin] = WeakKeyDictionary()
 
 
 class ModelCache(KVCacheManager):
@@ -133,11 +144,16 @@ class ModelCache(KVCacheManager):
         self._settle_names()
         if _OLD_WEIGHTS in self.core.notes(request_id):
             raise InvalidInputError(f"request {request_id!r} has keys from before the model's weights changed")
-        return super().export(request_id, lazy=lazy)
+        state = super().export(request_id, lazy=lazy)
+        _ORIGINS[state] = _Origin(self._weights, self._weight_changes)
+        return state
 
     def load(self, request_id: RequestId, state: RequestState) -> None:
-        """As on `KVCacheManager`."""
+        """As on `KVCacheManager`, but it raises `InvalidInputError` for a state of this model's earlier weights."""
         self.follow_weights(self._weights.count_changes())
+        origin = _ORIGINS.get(state) if isinstance(state, RequestState) else None
+        if origin is not None and origin.weights is self._weights and origin.changes != self._weight_changes:
+            raise InvalidInputError("state was exported before the model's weights changed")
         super().load(request_id, state)
 
     def _update_prefixes(self) -> None:

@@ -160,3 +160,16 @@ def test_a_gpu_gives_the_same_digest_and_loads_the_file(path):
         paged.load(0, path)
         assert_logits(paged.step({0: TOKENS[25:]}), eager_logits(reference, TOKENS)[-1:])
     assert digest_weights(model) == digest_weights(model.cpu())
+
+
+def test_an_exported_state_does_not_outlive_its_weights():
+    model = tiny("llama")
+    with PagedModel(model, max_tokens=256, enable_block_reuse=True) as paged:
+        paged.ingest({0: random_tokens(40)})
+        state = paged.cache.export(0)
+        paged.cache.load(1, state)
+        with torch.no_grad():
+            model.model.layers[0].self_attn.k_proj.weight.mul_(2)
+        with pytest.raises(InvalidInputError, match="weights changed"):
+            paged.cache.load(2, state)
+        assert paged.cache.match_prefix(random_tokens(40)) == 0
