@@ -1,9 +1,13 @@
 """Replaying a model's steps as CUDA graphs: which steps can be, and the graphs of each kind and size."""
 
+import gc
 import logging
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from attnmux import AttentionMetadata, DecodeGraphs, StepGraphs
@@ -21,6 +25,9 @@ logger = logging.getLogger(__name__)
 MAX_ROWS = 256
 _MAX_MIXED_LOGITS = 512
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, MAX_ROWS)
+_NO_ROOM = "the device ran out of memory while such graphs held some; a lower max_graph_tokens needs less"
+
+_Result = TypeVar("_Result")
 
 
 class _Kind(NamedTuple):
@@ -97,11 +104,25 @@ class Graphs:
         if self._max_decode_tokens > 1:
             kinds.append(_Kind(Wanted(all_logits=True), self._max_decode_tokens))
         for kind in kinds:
-            if self._may_replay(kind):
-                try:
-                    self._graphs_of(kind).capture()
-                except UnsupportedError as refusal:
-                    self._note_refusal(kind, refusal)
+            self.with_room(partial(self._capture, kind))
+
+    def with_room(self, attempt: Callable[[], _Result]) -> _Result:
+        """Calls a function that changes nothing if it raises. If memory runs out, it frees some and calls it again.
+
+        The graphs for any batch keep the activations of their largest size, so they are given up for good.
+        """
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            if not self._has_mixed_graphs():
+                raise
+        # The traceback holds the failed pass's tensors until its handler has ended.
+        logger.warning("steps with prompts run without CUDA graphs from here on: %s", _NO_ROOM)
+        self._why_not_mixed = _NO_ROOM
+        self._graphs = {kind: graphs for kind, graphs in self._graphs.items() if kind.tokens_per_row is not None}
+        gc.collect()
+        torch.cuda.empty_cache()
+        return attempt()
 
     def replay(
         self,
@@ -126,19 +147,37 @@ class Graphs:
                 return None
             shifts = trees.shifts if shifts is None else shifts + trees.shifts
 
-        graphs = self._graphs_of(kind)
-        inputs = self._inputs(kind, batch, shifts)
-        try:
-            if isinstance(graphs, StepGraphs):
-                logits = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0, prompt_lens=prompt_lens)
-            else:
-                logits = graphs.step(batch.ids, *inputs)
-        except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
-            self._note_refusal(kind, refusal)
+        logits = self.with_room(partial(self._step, kind, batch, shifts, prompt_lens))
+        if logits is None:
             return None
         if not kind.wanted.all_logits:
             logits = logits[: len(batch.ids)]  # DecodeGraphs takes every output for one by token.
         return StepOutput(logits, graphed.read_hidden_states(len(batch.tokens)))
+
+    def _capture(self, kind: _Kind) -> None:
+        if self._may_replay(kind):
+            try:
+                self._graphs_of(kind).capture()
+            except UnsupportedError as refusal:
+                self._note_refusal(kind, refusal)
+
+    def _step(self, kind: _Kind, batch: TokenBatch, shifts: Ints | None, prompt_lens: Ints | None) -> Tensor | None:
+        """Gives the logits, or None if such graphs turn out to be impossible."""
+        if not self._may_replay(kind):
+            return None
+        graphs = self._graphs_of(kind)
+        inputs = self._inputs(kind, batch, shifts)
+        try:
+            if isinstance(graphs, DecodeGraphs):
+                return graphs.step(batch.ids, *inputs)
+            logits: Tensor = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0, prompt_lens=prompt_lens)
+        except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
+            self._note_refusal(kind, refusal)
+            return None
+        return logits
+
+    def _has_mixed_graphs(self) -> bool:
+        return any(kind.tokens_per_row is None for kind in self._graphs)
 
     def _kind_of(self, batch: TokenBatch, wanted: Wanted, has_trees: bool, has_prompts: bool) -> _Kind | None:
         """Gives None for a step that is too large for any graph."""

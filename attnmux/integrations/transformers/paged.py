@@ -3,6 +3,7 @@
 import weakref
 from collections import abc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self, TypeAlias, overload
 
 from torch import Tensor
@@ -299,7 +300,7 @@ class PagedModel(RequestMethods):
             num_cached = runner.cache.admit(request_id, token_ids, namespace=namespace)
         else:
             runner.check_model()
-            num_cached = runner.media.admit(request_id, token_ids, media, namespace)
+            num_cached = runner.graphs.with_room(partial(runner.media.admit, request_id, token_ids, media, namespace))
         runner.note_prompt(request_id, len(token_ids))
         return num_cached
 

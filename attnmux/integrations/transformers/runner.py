@@ -1,6 +1,7 @@
 """Running a model's passes over its caches. A step that `graphs.py` cannot replay runs eagerly here."""
 
 import zlib
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,9 @@ class _Kept(NamedTuple):
     def moved(self, places: Ints) -> "_Kept":
         """The same tokens in a batch that has token `i` at `places[i]`."""
         return _Kept(places[self.logits], places[self.states], self.hidden_layers)
+
+
+_NOTHING = _Kept(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 class _Rows(NamedTuple):
@@ -166,18 +170,12 @@ class Runner:
 
     def ingest(self, batch: TokenBatch, context_lens: dict[RequestId, int]) -> None:
         """Runs one step of context rows, which are chunks of contexts with these lengths. It wants no logits."""
-        no_tokens = batch.lens[:0]
-        nothing = _Kept(no_tokens, no_tokens)
         if not self._is_star:
             if self.graphs.replay(batch, Wanted(), prompt_lens=self._unfinished_prompts(batch)) is None:
-                self._eager_step(batch, nothing)
+                self._eager_step(batch, _NOTHING)
             return
         whole_lengths = [context_lens[request_id] for request_id in batch.ids]
-        with self._metadata.step(batch.ids, batch.lens, num_contexts=len(batch.ids), prompt_lens=whole_lengths):
-            if len(batch.tokens):  # A rank may have no share of a short context.
-                row_lengths = list(map(RowLength, batch.lens.tolist(), whole_lengths))
-                running = Pass(self._decoder.walk(), self._metadata.positions, self._metadata, row_lengths=row_lengths)
-                self._decode(running, batch, nothing)
+        self.graphs.with_room(partial(self._ingest_blocks, batch, whole_lengths))
 
     def encode(self, ids: list[RequestId], inputs: Tensor, lens: list[int]) -> None:
         """Runs the encoder on `inputs`, and caches the keys and values of its `lens` states for each request."""
@@ -206,6 +204,13 @@ class Runner:
         if self._spans_ranks:
             return "the ranks exchange results in every layer"
         return None
+
+    def _ingest_blocks(self, batch: TokenBatch, whole_lengths: list[int]) -> None:
+        with self._metadata.step(batch.ids, batch.lens, num_contexts=len(batch.ids), prompt_lens=whole_lengths):
+            if len(batch.tokens):  # A rank may have no share of a short context.
+                row_lengths = list(map(RowLength, batch.lens.tolist(), whole_lengths))
+                running = Pass(self._decoder.walk(), self._metadata.positions, self._metadata, row_lengths=row_lengths)
+                self._decode(running, batch, _NOTHING)
 
     def _step_with_twins(self, twins: Twins, wanted: Wanted) -> StepOutput:
         try:
@@ -239,6 +244,11 @@ class Runner:
 
     def _eager_step(
         self, batch: TokenBatch, kept: _Kept, *, trees: TreeStep | None = None, ahead: LookAhead | None = None
+    ) -> StepOutput:
+        return self.graphs.with_room(partial(self._run_eagerly, batch, kept, trees, ahead))
+
+    def _run_eagerly(
+        self, batch: TokenBatch, kept: _Kept, trees: TreeStep | None, ahead: LookAhead | None
     ) -> StepOutput:
         cached = self._cached_lengths(batch)
         kinds = np.full(len(cached), _LATER_CHUNK)

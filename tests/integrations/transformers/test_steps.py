@@ -36,6 +36,33 @@ def test_every_step_is_padded_to_a_graphs_size(family, graphs_on_cpu):
         assert paged.prefill_eager_reason is None
 
 
+@pytest.mark.parametrize("num_tokens", [14, 50], ids=["in a graph", "beside the graphs"])
+def test_graphs_for_any_batch_give_way_when_memory_runs_out(num_tokens, graphs_on_cpu):
+    model = tiny("llama")
+    tokens = random_tokens(num_tokens)
+    expected = eager_logits(model, [*tokens, 1])
+    failures = []
+
+    def run_out(module, inputs):
+        if failures:
+            raise failures.pop()
+
+    with PagedModel(model, max_graph_tokens=40, **REUSE) as paged:
+        model.model.norm.register_forward_pre_hook(run_out)
+        paged.step({"first": PROMPT[:3]})
+        paged.admit(0, tokens)
+        failures.append(torch.OutOfMemoryError())
+        assert_logits(paged.step({0: tokens}), expected[-2:-1])
+        assert "out of memory" in paged.prefill_eager_reason
+        assert paged.eager_reason is None
+
+        failures.append(torch.OutOfMemoryError())  # Nothing is left to give up.
+        with pytest.raises(torch.OutOfMemoryError):
+            paged.step({0: [1, 2]})
+        assert_logits(paged.step({0: [1]}), expected[-1:])
+        paged.cache.check_integrity()
+
+
 def test_graph_sizes_waste_little():
     sizes = token_sizes(5000)
     assert sizes[-1] == 5000
@@ -257,6 +284,20 @@ def test_each_token_of_a_tree_gets_the_logits_of_its_path(family, graphs_on_cpu)
 def test_windows_and_chunks_go_by_a_tokens_depth(family, options, graphs_on_cpu):
     model = tiny(family)
     check_tree(model, model, **options)
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "padded"])
+@pytest.mark.parametrize("family", ["mistral", "llama4_text"])
+def test_a_tree_may_follow_a_reused_prefix_beyond_the_window(family, cuda_graphs, graphs_on_cpu):
+    model = tiny(family)
+    prompt = random_tokens(41)
+    expected = [eager_logits(model, [*prompt, *path])[-1] for path in ([], [5], [6], [6, 7])]
+    with PagedModel(model, cuda_graphs=cuda_graphs, max_draft_tokens=2, **REUSE) as paged:
+        paged.ingest({0: prompt})
+        assert paged.admit(1, prompt) == 40
+        logits = paged.step({1: [prompt[-1], 5, 6]}, trees={1: [-1, 0, 0]}, all_logits=True)
+        paged.keep_path(1, 3, [0, 2])
+        assert_logits(torch.cat([logits, paged.step({1: [7]})]), torch.stack(expected))
 
 
 @pytest.mark.gpu
