@@ -18,6 +18,7 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedModel
 from transformers.masking_utils import bidirectional_mask_function, eager_mask
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from attnmux import UnsupportedError
 from attnmux.integrations.transformers import plain
@@ -56,9 +57,9 @@ class ModelFile(NamedTuple):
 
 @pytest.fixture(scope="module")
 def model_files():
-    """The files of all encoder types that use the attention interface. Any other never calls attnmux."""
+    """The files of all encoders and multimodal models that use the attention interface. No other calls attnmux."""
     files = {}
-    for model_type in ENCODERS:
+    for model_type in [*ENCODERS, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]:
         config_class = CONFIG_MAPPING[model_type]
         name = config_class.__module__.replace(".configuration_", ".modeling_")
         with suppress(ImportError):  # Some types need a package that is not installed, or have no file of their own.
@@ -156,7 +157,8 @@ def test_a_layer_that_claims_to_be_causal_gets_a_mask(model_files):
         for name, node in file.classes.items():
             if claims_to_be_causal(node):
                 models |= models_that_make_no_mask(file, name)
-    assert models <= {"TimesFmModelForPrediction"}  # It always builds a causal mask of its own.
+    with_masks_of_their_own = ("TimesFm", "Kosmos2", "Phi4MultimodalAudio")
+    assert [name for name in models if not name.startswith(with_masks_of_their_own)] == []
 
 
 def test_the_models_that_ask_for_the_implementations_name_are_known(model_files):
@@ -168,7 +170,9 @@ def test_the_models_that_ask_for_the_implementations_name_are_known(model_files)
                 names.add(name)
     assert names <= {
         "DecisionTransformerGPT2Attention",  # Its eager path only reorders and upcasts.
+        "DiffusionGemmaDecoderModel",  # It asks whether the name has a mask function, which attnmux registers.
         "Gemma4TextModel",  # It drops queries unless SDPA has no mask, so `build_mask` always gives it one.
         "Gemma4UnifiedTextModel",
         "MiniMaxM3VLIndexer",  # It passes `block_indices`, which is refused.
+        "Qwen2_5OmniToken2WavModel",  # It replaces "eager" with "sdpa".
     }
