@@ -167,10 +167,12 @@ class Graphs:
             return None
         graphs = self._graphs_of(kind)
         inputs = self._inputs(kind, batch, shifts)
+        logits: Tensor
         try:
-            if isinstance(graphs, DecodeGraphs):
-                return graphs.step(batch.ids, *inputs)
-            logits: Tensor = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0, prompt_lens=prompt_lens)
+            if isinstance(graphs, StepGraphs):
+                logits = graphs.step(batch.ids, batch.lens, *inputs, num_contexts=0, prompt_lens=prompt_lens)
+            else:
+                logits = graphs.step(batch.ids, *inputs)
         except UnsupportedError as refusal:  # It comes from the warm-up, so nothing was captured or cached.
             self._note_refusal(kind, refusal)
             return None
