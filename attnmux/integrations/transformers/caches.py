@@ -148,13 +148,13 @@ class ModelCache(KVCacheManager):
         _ORIGINS[state] = _Origin(self._weights, self._weight_changes)
         return state
 
-    def load(self, request_id: RequestId, state: RequestState) -> None:
+    def load(self, request_id: RequestId, state: RequestState, **options: Any) -> None:
         """As on `KVCacheManager`, but it raises `InvalidInputError` for a state of this model's earlier weights."""
         self.follow_weights(self._weights.count_changes())
         origin = _ORIGINS.get(state) if isinstance(state, RequestState) else None
         if origin is not None and origin.weights is self._weights and origin.changes != self._weight_changes:
             raise InvalidInputError("state was exported before the model's weights changed")
-        super().load(request_id, state)
+        super().load(request_id, state, **options)
 
     def _update_prefixes(self) -> None:
         if self.config.enable_block_reuse:
