@@ -20,8 +20,9 @@ from benchmarks.quality.scoring import Scores, Setting, score
 SCORED_TOKENS = 64
 SETTINGS = [
     Setting(star_block=512),
-    *(Setting(prefill_threshold=threshold) for threshold in (0.02, 0.1, 0.3)),
-    *(Setting(decode_tokens=tokens) for tokens in (256, 512, 1024)),
+    *(Setting(prefill_threshold=threshold) for threshold in (0.02, 0.1)),
+    *(Setting(decode_tokens=tokens) for tokens in (512, 1024, 2048)),
+    *(Setting(prefill_threshold=0.02, decode_tokens=tokens) for tokens in (1024, 2048)),
 ]
 
 
