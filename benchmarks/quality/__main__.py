@@ -19,7 +19,7 @@ from benchmarks.quality.scoring import Scores, Setting, score
 
 SCORED_TOKENS = 64
 SETTINGS = [
-    Setting(star_block=512),
+    *(Setting(star_block=size) for size in (512, 1024)),
     *(Setting(prefill_threshold=threshold) for threshold in (0.02, 0.1)),
     *(Setting(decode_tokens=tokens) for tokens in (512, 1024, 2048)),
     *(Setting(prefill_threshold=0.02, decode_tokens=tokens) for tokens in (1024, 2048)),
@@ -37,12 +37,14 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
 
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     text = args.text.read_text(encoding="utf-8")
-    folder = args.folder / hashlib.sha256(f"{args.model} {args.context} {text}".encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr([args.model, dtype, args.context, text]).encode())
+    folder = args.folder / digest.hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
 
     results: report.Results = {setting: {} for setting in [Setting(), *args.settings]}
     for index in range(args.passages):
