@@ -1,6 +1,6 @@
 """Scores passages of a text under dense, Star and sparse attention: the loss on what follows, and hidden numbers.
 
-python -m benchmarks.quality BOOK.txt [--passages 12] [--plot FILE.png]
+python -m benchmarks.quality BOOK.txt [--passages 16] [--plot FILE.png]
 
 Scores and computed contexts are kept in --folder, so a run that is stopped, or given more settings, goes on from there.
 """
@@ -28,10 +28,10 @@ SETTINGS = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path, help="a book's worth of prose, with blank lines between paragraphs")
+    parser.add_argument("text", type=Path, help="a book's worth of prose")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--context", type=int, default=4096, help="tokens")
-    parser.add_argument("--passages", type=int, default=12)
+    parser.add_argument("--context", type=int, default=4096, help="tokens of prose, besides the hidden numbers")
+    parser.add_argument("--passages", type=int, default=16)
     parser.add_argument("--settings", nargs="+", type=Setting.parse, default=SETTINGS, help="as the table names them")
     parser.add_argument("--folder", type=Path, default=Path("results/quality"))
     parser.add_argument("--plot", type=Path)

@@ -4,12 +4,24 @@ import random
 from typing import Any, NamedTuple
 
 ASKED_KEYS = 8
-_THINGS = (
-    *("garden", "library", "bridge", "castle", "market", "forest", "kitchen", "station"),
-    *("museum", "theatre", "factory", "school"),
-)  # The keys of those that are not asked for are further distractors.
+# Each has a secret number. Those that are not asked for are further distractors.
+_THINGS = [
+    "garden",
+    "library",
+    "bridge",
+    "castle",
+    "market",
+    "forest",
+    "kitchen",
+    "station",
+    "museum",
+    "theatre",
+    "factory",
+    "school",
+]
 _OPENING = "Secret numbers are hidden in the text below. Remember them.\n\n"
 _CHARACTERS_PER_TOKEN = 8  # No prose comes near this.
+_DEEPEST = 0.95  # The end of a context stays prose, which the continuation follows.
 
 
 class Probe(NamedTuple):
@@ -25,35 +37,41 @@ class Passage(NamedTuple):
     keys: list[Probe]
 
 
-def make_passage(tokenizer: Any, text: str, index: int, length: int, scored_tokens: int) -> Passage:
-    """A context of exactly `length` tokens from a seeded place in the text. Its keys lie at evenly spread depths."""
+def make_passage(tokenizer: Any, text: str, index: int, prose_length: int, scored_tokens: int) -> Passage:
+    """Takes `prose_length` tokens from a seeded place in the text, and hides the keys at evenly spread depths."""
 
     def encode(words: str) -> list[int]:
-        return tokenizer.encode(words, add_special_tokens=False)
+        return tokenizer.encode(words, add_special_tokens=False, verbose=False)
 
-    rng = random.Random(index)
-    size = _CHARACTERS_PER_TOKEN * (length + scored_tokens)
-    start = text.index("\n\n", rng.randrange(len(text) - 2 * size)) + 2
-    prose = encode(text[start : start + size])
+    rng = random.Random(f"{prose_length} {index}")
+    prose = encode(_excerpt(text, _CHARACTERS_PER_TOKEN * (prose_length + 1 + scored_tokens), rng))
     things = rng.sample(_THINGS, len(_THINGS))
     numbers = rng.sample(range(1000, 10000), len(things))
-    needles = [encode(f" The secret number of the {t} is {n}.") for t, n in zip(things, numbers, strict=True)]
-
-    context = encode(_OPENING)
-    prose_length = length - len(context) - sum(map(len, needles))
     full_stop = encode(".")[0]
     sentence_ends = [place + 1 for place in range(prose_length) if prose[place] == full_stop]
+
+    context = encode(_OPENING)
     used = 0
-    for slot, needle in enumerate(needles):
-        depth = (slot + rng.random()) / len(needles) * 0.95  # The end stays prose, for the continuation's sake.
+    for slot, (thing, number) in enumerate(zip(things, numbers, strict=True)):
+        depth = (slot + rng.random()) / len(things) * _DEEPEST
         end = min(sentence_ends, key=lambda place: abs(place - depth * prose_length))
-        context += prose[used:end] + needle
+        context += prose[used:end]
+        context += encode(f" The secret number of the {thing} is {number}.")
         used = end
     context += prose[used:prose_length]
 
-    keys = [
-        Probe(encode(f"\n\nAs the text said: The secret number of the {things[slot]} is "), encode(str(numbers[slot])))
-        for slot in sorted(rng.sample(range(len(things)), ASKED_KEYS))
-    ]
+    keys = []
+    for slot in sorted(rng.sample(range(len(things)), ASKED_KEYS)):
+        question = f"\n\nAs the text said: The secret number of the {things[slot]} is "
+        keys.append(Probe(encode(question), encode(str(numbers[slot]))))
     following = prose[prose_length : prose_length + 1 + scored_tokens]
     return Passage(context, Probe(following[:1], following[1:]), keys)
+
+
+def _excerpt(text: str, size: int, rng: random.Random) -> str:
+    """Returns `size` characters from the start of a random line."""
+    starts = [place + 1 for place in range(len(text) - size) if text[place] == "\n"]
+    if not starts:
+        raise ValueError(f"the text is too short: a passage needs {size} characters after a line break")
+    start = rng.choice(starts)
+    return text[start : start + size]
