@@ -138,7 +138,7 @@ class CacheCore:
         for prefix in prefixes:
             if isinstance(prefix.provenance, LoadedProvenance):
                 for layer_idx, rules in self.rules_seen.items():
-                    prefix.provenance.check_any(prefix.row, layer_idx, rules)
+                    prefix.provenance.check_any(prefix.row, prefix.length, layer_idx, rules)
 
     def find(self, request_ids: object, *, known: bool = True) -> Requests:
         """Checks a list of ids and looks them up. With `known=False` an id may be new, and then has no tokens."""

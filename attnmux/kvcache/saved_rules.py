@@ -56,6 +56,17 @@ class LayerRule(Config):
             if saved.get(name) != given.get(name)
         }
 
+    def conflicts(self, rule: Rule, length: int) -> list[str]:
+        """Words the differences that can have changed the keys of a request's first `length` tokens."""
+        found = self.differences(rule)
+        # A cache drops a window or a chunk that covers its max_seq_len, so two caches may name one layer's differently.
+        if _hides_nothing(self.window, length) and _hides_nothing(rule.window, length):
+            found.pop("attention_window_size", None)
+            found.pop("sink_token_length", None)
+        if _hides_nothing(self.chunk, length) and _hides_nothing(rule.chunk, length):
+            found.pop("attention_chunk_size", None)
+        return list(found.values())
+
     def check_layer(self, layer_idx: int, rules: Collection[Rule]) -> None:
         """Raises InvalidInputError if there are layers at this index, and each was built otherwise."""
         problems = []
@@ -93,6 +104,10 @@ def common_rule(rules: frozenset[Rule]) -> LayerRule:
     return first.model_copy(update={"varied": tuple(sorted(varied))})
 
 
+def _hides_nothing(window_or_chunk: int | None, length: int) -> bool:
+    return window_or_chunk is None or length <= window_or_chunk
+
+
 def _facts(rule: Rule | LayerRule, details: dict[str, str]) -> dict[str, object]:
     """Everything about a rule that is compared, under the names that a user knows."""
     return {
@@ -110,18 +125,18 @@ class LoadedProvenance(Provenance):
 
     saved: dict[int, LayerRule]
 
-    def check_any(self, row: int, layer_idx: int, rules: Collection[Rule]) -> None:
+    def check_any(self, row: int, length: int, layer_idx: int, rules: Collection[Rule]) -> None:
         """Like `check`, for a layer that has followed one of these rules. It raises only if none of them suits."""
         saved = self.saved.get(layer_idx)
-        if saved is not None and all(map(saved.differences, rules)):
+        if saved is not None and all(saved.conflicts(rule, length) for rule in rules):
             for rule in rules:
-                self.check(row, layer_idx, rule)
+                self.check(row, length, layer_idx, rule)
 
-    def check(self, row: int, layer_idx: int, rule: Rule) -> None:
-        """Raises InvalidInputError if a layer with this rule is known not to have computed the request's keys."""
+    def check(self, row: int, length: int, layer_idx: int, rule: Rule) -> None:
+        """Raises InvalidInputError if a layer with this rule is known not to have computed so many leading keys."""
         if layer_idx not in self.saved:
             return
-        problems = list(self.saved[layer_idx].differences(rule).values())
+        problems = self.saved[layer_idx].conflicts(rule, length)
         if problems:
             raise InvalidInputError(
                 f"row {row} was loaded from a state that another rule computed: in layer {layer_idx}, {problems[0]}"

@@ -58,7 +58,7 @@ class ReusedPrefix(NamedTuple):
     def check(self, layer_idx: int, rule: Rule) -> None:
         """Raises InvalidInputError unless a layer with this rule would have computed the same prefix."""
         if isinstance(self.provenance, LoadedProvenance):
-            self.provenance.check(self.row, layer_idx, rule)
+            self.provenance.check(self.row, self.length, layer_idx, rule)
             return
         written = self.provenance.rules.get(layer_idx)
         if written is None:

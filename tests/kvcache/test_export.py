@@ -120,6 +120,26 @@ def test_another_rule_is_refused_before_it_writes(reuse):
         scaled.cache.load(1, state)
 
 
+@pytest.mark.parametrize("kind", ["attention_window_size", "attention_chunk_size"])
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_window_or_a_chunk_that_has_hidden_nothing_is_no_difference(kind, reuse):
+    """The source drops it from the rule, since it covers that cache's longest request."""
+
+    def feed(model, tokens, size):
+        if kind == "attention_window_size":
+            return model.feed(0, tokens, attention_window_size=size)
+        return model.feed(0, tokens, layers_with(attention_chunk_size=size))
+
+    source = Model(reuse, max_seq_len=13)
+    source.cache.admit(0, PROMPT)
+    feed(source, PROMPT, 13)
+    target = Model(reuse)
+    target.cache.load(0, through_json(source.cache.export(0)))
+    with pytest.raises(InvalidInputError, match=f"{kind} was None, but here it is 12"):
+        feed(target, [1, 2], 12)
+    torch.testing.assert_close(feed(target, [1, 2], 13), feed(Model(reuse), [*PROMPT, 1, 2], 13)[13:])
+
+
 @pytest.mark.parametrize("has_helper", [False, True])
 def test_a_replay_checks_a_loaded_request_without_a_prefix_cache_too(has_helper):
     source, target = Model(reuse=False), Model(reuse=False)
