@@ -21,6 +21,7 @@ from attnmux.kvcache.transfer import CacheParts, StoredTokens, find_places
 def export(cache: CacheParts, request_id: RequestId, lazy: bool) -> RequestState:
     """See `KVCacheManager.export`."""
     record = cache.ledger.record_of(request_id)
+    _check_star_is_known(cache)
     description = _describe(cache, record)
     pages = _PageReader(cache, request_id, record, description)
     state = RequestState(description, pages.read)
@@ -70,6 +71,16 @@ class _PageReader:
             raise InvalidInputError(f"request {self._request_id!r} was freed or changed after its lazy export")
         self._cache.storage.streams.enter()
         return self.gather(name, start, stop).cpu()
+
+
+def _check_star_is_known(cache: CacheParts) -> None:
+    """A state takes Star's sizes from the cache's mapping. Without them it would pass for dense attention's."""
+    for layer_idx, rules in cache.rules_seen.items():
+        if all(rule.star is not None and rule.star != cache.mapping.star for rule in rules):
+            raise InvalidInputError(
+                f"layer {layer_idx} has run Star attention with sizes that this cache's mapping lacks, so a state "
+                "could not name them: give KVCacheManager the same mapping as the metadata"
+            )
 
 
 def _describe(cache: CacheParts, record: int) -> StateDescription:

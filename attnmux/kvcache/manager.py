@@ -283,6 +283,9 @@ class KVCacheManager(PrefixReuse):
 
         Returns:
             What `load` takes, in this cache or another.
+
+        Raises:
+            InvalidInputError: The layers run Star attention, and this cache was not given their mapping.
         """
         return export.export(self._parts, request_id, lazy)
 

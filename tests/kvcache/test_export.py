@@ -265,6 +265,16 @@ def test_a_star_ranks_share_takes_the_slots_that_steps_would_give_it(rank, num_q
     target.check_integrity()
 
 
+@pytest.mark.parametrize("cp_config", [None, {"block_size": 8}])
+def test_stars_keys_cannot_leave_a_cache_that_would_describe_them_as_others(cp_config):
+    model = Model(mapping=attnmux.Mapping(cp_config=cp_config))
+    model.metadata = make_metadata(model.cache, mapping=attnmux.Mapping(cp_config={"block_size": 4}))
+    with model.metadata.step([0], [13], num_contexts=1):
+        model.run(PROMPT, [attnmux.create_attention("STAR", i, 2, 8) for i in range(2)])
+    with pytest.raises(InvalidInputError, match="the same mapping as the metadata"):
+        model.cache.export(0)
+
+
 @pytest.mark.parametrize(
     ("other", "cause"),
     [
