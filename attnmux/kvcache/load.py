@@ -12,7 +12,7 @@ from attnmux.kvcache.group import LayerGroup
 from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.prompt import Prompt, Span
 from attnmux.kvcache.provenance import Provenance
-from attnmux.kvcache.request_state import TOKEN_IDS, RequestState
+from attnmux.kvcache.request_state import TOKEN_IDS, RequestState, check_readable
 from attnmux.kvcache.saved_rules import LoadedProvenance, rules_of_layers
 from attnmux.kvcache.tables import RELEASED
 from attnmux.kvcache.trail import Trail
@@ -45,6 +45,7 @@ def load(cache: CacheParts, request_id: RequestId, state: RequestState, layers: 
     if ledger.states is not None:
         ages = [age for age in description.state_ages if age <= ledger.states.reach]
         ledger.states.require(len(ages))
+    check_readable(state)  # Taking pages may evict prefixes, which a later failure could not bring back.
 
     def change() -> None:
         record = ledger.new_record()

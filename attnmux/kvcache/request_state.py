@@ -110,6 +110,13 @@ class RequestState:
         return RequestState(StateDescription(**{**dict(self.description), "fingerprint": fingerprint}), self._read)
 
 
+def check_readable(state: RequestState) -> None:
+    """Raises InvalidInputError if a state's source is gone: its file is closed, or its lazy request has changed."""
+    piece = next(state.pieces(), None)
+    if piece is not None:
+        state.read(piece.name, 0, 1)
+
+
 def specs_of(description: StateDescription) -> dict[str, TensorSpec]:
     """The tensors that a description calls for."""
     specs = {}

@@ -7,6 +7,8 @@ a file here, while the tensors' bytes are streamed.
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BufferedReader
 from typing import Any
 
@@ -49,11 +51,16 @@ def header_for(specs: dict[str, TensorSpec], metadata: dict[str, str]) -> bytes:
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
+def read_metadata(path: str) -> dict[str, str]:
+    """The header's strings. Raises StateFileError if it is no whole safetensors file."""
+    with _parsed(path) as file:
+        return file.metadata() or {}
+
+
 class TensorReader:
     """Reads rows of the tensors in an open file. It keeps to that file even if another takes its name.
 
     Attributes:
-        metadata: The header's strings.
         specs: Each tensor's shape and dtype. Together they fill the file exactly.
 
     Raises:
@@ -63,7 +70,8 @@ class TensorReader:
     def __init__(self, file: BufferedReader, path: str) -> None:
         self._file = file
         self._path = path
-        self.metadata, self.specs = _read_header(path)
+        self._modified_at = self._modification_time()
+        self.specs = _read_specs(path)
         if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
             raise StateFileError(f"{path} was replaced while it was being opened; open it again")
         self._starts = {}
@@ -81,22 +89,34 @@ class TensorReader:
         self._file.seek(self._starts[name] + start * spec.row_bytes)
         if self._file.readinto(raw_bytes(rows).numpy().data) != rows.nbytes:
             raise StateFileError(f"{self._path} was truncated while it was open")
+        if self._modification_time() != self._modified_at:  # These may not be the bytes whose checksum was compared.
+            raise StateFileError(f"{self._path} was overwritten while it was open")
         return rows
 
+    def _modification_time(self) -> int:
+        return os.fstat(self._file.fileno()).st_mtime_ns
 
-def _read_header(path: str) -> tuple[dict[str, str], dict[str, TensorSpec]]:
-    """Gives the tensors in the order of their bytes. The library refuses sizes that are not the file's."""
+
+def _read_specs(path: str) -> dict[str, TensorSpec]:
+    """Gives the tensors in the order of their bytes."""
+    specs = {}
+    with _parsed(path) as file:
+        for name in file.offset_keys():
+            tensor = file.get_slice(name)
+            if tensor.get_dtype() not in _DTYPES:
+                raise StateFileError(f"{path} has a tensor of {tensor.get_dtype()}, which no state has")
+            specs[name] = TensorSpec(tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
+    return specs
+
+
+@contextmanager
+def _parsed(path: str) -> Iterator[Any]:
+    """The library's view of a file. It refuses sizes that are not the file's."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "numpy") as file:
-            specs = {}
-            for name in file.offset_keys():
-                tensor = file.get_slice(name)
-                if tensor.get_dtype() not in _DTYPES:
-                    raise StateFileError(f"{path} has a tensor of {tensor.get_dtype()}, which no state has")
-                specs[name] = TensorSpec(tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
-            return file.metadata() or {}, specs
+            yield file
     except SafetensorError as error:
         raise StateFileError(f"{path} is truncated, has a damaged header, or is no safetensors file: {error}") from None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from attnmux.kvcache.request_state import RequestState, TensorSpec
-from attnmux.saving.container import TensorReader, header_for
+from attnmux.saving.container import TensorReader, header_for, read_metadata
 from attnmux.saving.manifest import (
     FORMAT_VERSION,
     SavedStates,
@@ -87,9 +87,10 @@ def open_states(path: str | os.PathLike[str]) -> Iterator[SavedStates]:
     """
     source = os.fspath(path)
     with Path(path).open("rb") as file:
+        metadata = read_metadata(source)
+        checksums = _check_metadata(metadata, source)
         reader = TensorReader(file, source)
-        checksums = _check_metadata(reader.metadata, source)
-        saved = read_manifest(reader.metadata[_MANIFEST], reader.read, source)
+        saved = read_manifest(metadata[_MANIFEST], reader.read, source)
         tensors = _tensors_of(saved.states)
         _check_specs(reader.specs, tensors, source)
         for name, tensor in tensors.items():

@@ -12,6 +12,8 @@ from attnmux.kvcache.description import StateDescription
 from attnmux.kvcache.request_state import RequestState
 
 FORMAT_VERSION = 1
+# Safetensors reads headers of up to 100 MB, and a manifest may double in size as a string within one.
+MAX_MANIFEST_BYTES = 2**25
 
 # It takes a tensor's full name and a range of its rows.
 ReadRows: TypeAlias = Callable[[str, int, int], torch.Tensor]
@@ -56,9 +58,14 @@ def write_manifest(states: Mapping[str, RequestState], notes: Mapping[str, Any] 
         raise InvalidInputError(f"notes must be a dict, got {notes!r:.80}")
     descriptions = {name: state.description.model_dump(mode="json") for name, state in states.items()}
     try:
-        return json.dumps({"states": descriptions, "notes": dict(notes or {})})
+        manifest = json.dumps({"states": descriptions, "notes": dict(notes or {})}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidInputError(f"notes must hold only what JSON can: {error}") from None
+    if len(manifest) > MAX_MANIFEST_BYTES:
+        raise InvalidInputError(
+            f"the notes and the states' descriptions take {len(manifest)} bytes as JSON, and {MAX_MANIFEST_BYTES} fit"
+        )
+    return manifest
 
 
 def read_manifest(manifest: str, read: ReadRows, source: str) -> SavedStates:

@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 from attnmux.arrays import as_int
 from attnmux.errors import InvalidInputError
-from attnmux.kvcache.request_state import RequestState
+from attnmux.kvcache.request_state import RequestState, check_readable
 from attnmux.saving.manifest import (
     FORMAT_VERSION,
+    MAX_MANIFEST_BYTES,
     SavedStates,
     StateFileError,
     raw_bytes,
@@ -18,8 +19,6 @@ from attnmux.saving.manifest import (
     tensor_name,
     write_manifest,
 )
-
-_MAX_MANIFEST_BYTES = 2**26
 
 
 class _Link:
@@ -67,11 +66,14 @@ def send_states(
         notes: Anything else to send with them that JSON can hold.
 
     Raises:
-        InvalidInputError: An argument is wrong, or there is no process group. Nothing was sent.
+        InvalidInputError: An argument is wrong, a lazily exported request has changed since, or there is no process
+            group. Nothing was sent.
         StateFileError: The receiver uses another version of the format.
     """
     manifest = bytearray(write_manifest(states, notes).encode())
     link = _Link(dst, "dst", group)
+    for state in states.values():
+        check_readable(state)  # After the first message, a failure would leave the receiver in the middle of one.
     link.send_integer(FORMAT_VERSION)
     _check_same_version(link.receive_integer(), f"rank {dst}")
     link.send_integer(len(manifest))
@@ -103,7 +105,7 @@ def receive_states(src: int, group: dist.ProcessGroup | None = None) -> SavedSta
     link.send_integer(FORMAT_VERSION)  # So the sender, too, learns of a mismatch, and does not wait.
     _check_same_version(version, f"rank {src}")
     manifest_size = link.receive_integer()
-    if not 0 < manifest_size <= _MAX_MANIFEST_BYTES:
+    if not 0 < manifest_size <= MAX_MANIFEST_BYTES:
         raise StateFileError(f"{source} claims a manifest of {manifest_size} bytes")
     manifest = link.receive_into(torch.empty(manifest_size, dtype=torch.uint8, device="cpu")).numpy().tobytes()
 

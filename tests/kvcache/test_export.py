@@ -321,7 +321,7 @@ def test_a_load_that_fails_leaves_no_request():
     cache.extend(0, 9)
     state = cache.export(0)
     with pytest.raises(InvalidInputError, match="rows 0 to 9 of keys"):
-        cache.load(1, RequestState(state.description, lambda *piece: state.read(*piece)[1:]))
+        cache.load(1, RequestState(state.description, lambda *piece: state.read(*piece)[:8]))
     with pytest.raises(OutOfPagesError):
         cache.load(1, through_json(state, num_tokens=2**30, num_stored=2**30))
     cache.check_integrity()
@@ -339,6 +339,18 @@ def test_a_lazy_state_notices_that_its_request_has_changed(change):
     with pytest.raises(InvalidInputError, match="changed after its lazy export"):
         lazy.read("keys.0", 0, 1)
     cache.load(1, eager)
+
+
+def test_a_stale_lazy_state_evicts_no_prefix():
+    source, target = Model(), Model()
+    source.cache.extend(0, 128)
+    stale = source.cache.export(0, lazy=True)
+    source.cache.free(0)
+    target.prefill(0, PROMPT)
+    target.cache.free(0)
+    with pytest.raises(InvalidInputError, match="changed after its lazy export"):
+        target.cache.load(0, stale)
+    target.assert_serves(PROMPT, 12)
 
 
 def test_notes_travel_if_they_are_json():

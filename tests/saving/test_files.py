@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 import attnmux
 from attnmux import InvalidInputError, RequestState, StateFileError, open_states, save_states
 from attnmux.kvcache import request_state
+from attnmux.saving.manifest import MAX_MANIFEST_BYTES
 from tests.helpers import make_cache
 from tests.saving.requests import LENGTH, check_continues, computed_cache, new_cache, run
 
@@ -110,6 +111,8 @@ def test_a_flipped_bit_anywhere_is_refused(path):
     ("edit", "message"),
     [
         ({"version": "2", "checksums": "of a new kind"}, "format version 2.*upgrade attnmux"),
+        ({"version": "2", "tensors": lambda _: {"new": torch.zeros(1, dtype=torch.uint16)}}, "format version 2"),
+        ({"tensors": lambda _: {"new": torch.zeros(1, dtype=torch.uint16)}}, "U16, which no state has"),
         ({"version": "one"}, "damaged: its format version"),
         ({"format": "pt"}, "holds no attnmux states"),
         ({"tensors": lambda tensors: tensors | {"more": torch.zeros(1)}}, "damaged: .* for more"),
@@ -149,13 +152,34 @@ def test_an_open_file_outlives_its_name_but_not_its_block(path):
         new_cache().load(0, saved.states["request"])
 
 
+def test_a_file_that_is_overwritten_after_its_check_changes_no_page(path):
+    os.utime(path, (0, 0))  # File times are too coarse to tell two writes within one test apart.
+    cache = new_cache()
+    with open_states(path) as saved:
+        path.write_bytes(path.read_bytes()[:-1] + b"\x7f")
+        with pytest.raises(StateFileError, match="overwritten while it was open"):
+            cache.load(0, saved.states["request"])
+    assert cache.stats().used_pages == 0
+
+
+def test_the_largest_notes_that_can_be_saved_can_be_opened(path):
+    states = {"request": computed_cache().export(0)}
+    notes = {"text": '"' * (MAX_MANIFEST_BYTES // 2 - 2000)}  # Each quote takes four bytes of the header.
+    save_states(path, states, notes)
+    with pytest.raises(InvalidInputError, match="bytes as JSON"):
+        save_states(path, states, {"text": notes["text"] + " " * 4000})
+    with open_states(path) as saved:
+        assert saved.notes == notes
+
+
 def test_a_save_that_fails_leaves_the_old_file(path):
     before = path.read_bytes()
     cache = computed_cache()
     stale = cache.export(0, lazy=True)
     run(cache, 0, LENGTH, LENGTH + 1)
     good = {"request": cache.export(0)}
-    for states, notes in [({"request": stale}, None), ({}, None), ({"a/b": stale}, None), (good, {"set": {1}})]:
+    bad_states = [({"request": stale}, None), ({}, None), ({"a/b": stale}, None)]
+    for states, notes in [*bad_states, (good, {"set": {1}}), (good, {"loss": float("nan")})]:
         with pytest.raises(InvalidInputError):
             save_states(path, states, notes)
     assert path.read_bytes() == before

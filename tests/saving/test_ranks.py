@@ -18,6 +18,11 @@ def _sender(group):
     for dst in (1, 0, 7):  # itself, a rank outside the group, and no rank at all
         with pytest.raises(InvalidInputError, match="dst must be another"):
             send_states(states, dst, group)
+    cache = computed_cache()
+    stale = cache.export(0, lazy=True)
+    cache.free(0)
+    with pytest.raises(InvalidInputError, match="changed after its lazy export"):
+        send_states({**states, "stale": stale}, 2, group)  # The receiver gets the next message as its first.
     send_states(states, 2, group, {"next token": 5})
     send_states(states, 2)
     ranks.FORMAT_VERSION = 2
