@@ -142,11 +142,14 @@ def pool_sizes(
         raise InvalidInputError(
             "a cache on the CPU needs KvCacheConfig(max_tokens=...): it has no GPU memory to measure"
         )
+    releases_pages = mapping is None or mapping.cp_size == 1  # Across ranks, a window keeps all of its pages.
     sizes = []
     for window in grouping.windows:
         tokens = max_tokens or MAX_POSITION
-        if window:
-            tokens = _windowed_tokens(config, window, tokens, page.page_size, workload)
+        if window and config.max_window_tokens:
+            tokens = config.max_window_tokens
+        elif window and workload and releases_pages and config.max_tokens is None:
+            tokens = min(tokens, _windowed_tokens(config, window, page.page_size, workload))
         sizes.append(min(tokens, MAX_POSITION) // page.page_size)
     if fraction and page.device.type == "cuda":
         budget = int(_free_bytes(page.device, sizing_group) * fraction) - state_bytes
@@ -164,15 +167,11 @@ def pool_sizes(
     return sizes
 
 
-def _windowed_tokens(config: KvCacheConfig, window: int, tokens: int, page_size: int, workload: Workload | None) -> int:
-    """The size of a windowed group's pool, where a group without a window would get `tokens`."""
-    if config.max_window_tokens:
-        return config.max_window_tokens
-    if config.max_tokens is not None or workload is None:
-        return tokens
+def _windowed_tokens(config: KvCacheConfig, window: int, page_size: int, workload: Workload) -> int:
+    """The most tokens that a workload holds in a windowed group."""
     # Each request needs its window. One whole prompt must fit too, as it releases nothing until it commits.
     kept = window + (config.sink_token_length or 0) + config.max_rewind_tokens + _SPARE_PAGES * page_size
-    return min(tokens, kept * workload.max_batch_size + workload.max_seq_len)
+    return kept * workload.max_batch_size + workload.max_seq_len
 
 
 def _page_bytes(grouping: Grouping, page: PageFormat) -> Counter[int]:

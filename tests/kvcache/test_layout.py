@@ -128,3 +128,9 @@ def test_under_exact_context_parallelism_a_rank_has_pages_for_its_own_blocks(ran
     other = make_cache(16, page=4, mapping=mapping, max_attention_window=3)
     other.load(0, cache.export(0))
     assert other.num_tokens(0) == 19 and len(other.get_batch_cache_indices([0])[0]) == [3, 2][rank]
+
+
+def test_a_windowed_pool_holds_its_whole_workload_across_ranks_where_it_releases_nothing():
+    mapping = attnmux.Mapping(world_size=2, cp_size=2, cp_config={"cp_type": "exact", "block_size": 4})
+    cache = make_cache(None, mapping=mapping, max_attention_window=8, max_seq_len=256, max_batch_size=8)
+    assert cache.can_step(list(range(8)), [256] * 8)

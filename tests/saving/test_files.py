@@ -162,6 +162,7 @@ def test_a_file_that_is_overwritten_after_its_check_changes_no_page(path):
     assert cache.stats().used_pages == 0
 
 
+@pytest.mark.slow
 def test_the_largest_notes_that_can_be_saved_can_be_opened(path):
     states = {"request": computed_cache().export(0)}
     notes = {"text": '"' * (MAX_MANIFEST_BYTES // 2 - 2000)}  # Each quote takes four bytes of the header.
