@@ -1,7 +1,8 @@
 """All that an exported request says about itself, apart from its tensors' data.
 
-State files store this as JSON, so every later release must accept it: add only fields that have a default. Such a file
-may be damaged, so each number has bounds. Nothing here depends on the page size.
+State files store this as JSON, and docs/saving.md defines each field. Every later release must accept it, so a new
+field needs a default. Earlier releases refuse a field that they don't know, so a file that has one needs a new format
+version. A file may be damaged, so each number has bounds. Nothing here depends on the page size.
 """
 
 from itertools import pairwise
@@ -109,7 +110,7 @@ class StateDescription(Config):
         trusted: Whether every layer is known to have written every token under those rules.
         prompt: Its prompt, if it was admitted to a cache with prefix reuse.
         notes: What an integration knows about it.
-        fingerprint: What identifies the model, if an integration has said so.
+        fingerprint: The text that `RequestState.with_fingerprint` was given, if any.
     """
 
     format: CacheFormat
@@ -133,10 +134,12 @@ class StateDescription(Config):
             raise ValueError(f"holes must lie within num_stored={self.num_stored}")
         if any((layer.index_head_dim is None) != (layer.index_dtype is None) for layer in layers.values()):
             raise ValueError("a layer has only one of index_head_dim and index_dtype")
-        has_state = bool(self.format.states and self.num_tokens)
-        rising = all(earlier < later for earlier, later in pairwise([*self.state_ages, self.num_tokens]))
-        if not rising or self.state_ages[:1] != (0,) * has_state:
-            raise ValueError("state_ages must rise from 0 to less than num_tokens, if there is recurrent state")
+        if self.format.states and self.num_tokens:
+            rising = all(earlier < later for earlier, later in pairwise([*self.state_ages, self.num_tokens]))
+            if not rising or 0 not in self.state_ages:
+                raise ValueError("state_ages must rise from 0 to less than num_tokens")
+        elif self.state_ages:
+            raise ValueError("state_ages must be empty for a request without recurrent state or without tokens")
         if self.trusted and not self.rules.keys() >= layers.keys():
             raise ValueError("a trusted request needs the rule of every layer")
         return self

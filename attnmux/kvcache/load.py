@@ -111,21 +111,26 @@ def _plan_table(cache: CacheParts, group: LayerGroup, description: StateDescript
     hole = description.holes[group.index]
     if hole.start == hole.end:
         return _Table(length, range(0), Span(0, 0))
-    if description.context_len:
-        first_released = 0
-        is_hidden = hole == Range(0, stored.anchor) and description.num_tokens >= description.context_len
-    else:
-        first_released = group.sink_pages
-        first_seen = description.num_tokens - (group.window or description.num_tokens + 1) + 1
-        is_hidden = group.sinks <= hole.start and hole.end <= first_seen and cache.ledger.stripes is None
-    if not is_hidden:
+    if not _hole_is_hidden(cache, group, description, stored):
         raise _damaged(f"it lacks the tokens from {hole.start} to {hole.end}, which its next token can see")
+    first_released = 0 if description.context_len else group.sink_pages
     start = hole.start
     end = stored.slot_of(hole.end)
     released = range(first_released, end // group.page_size)
     if released:
         start = min(start, first_released * group.page_size)
     return _Table(length, released, Span(start, end))
+
+
+def _hole_is_hidden(cache: CacheParts, group: LayerGroup, description: StateDescription, stored: StoredTokens) -> bool:
+    """Whether the tokens that a state lacks in this group are ones that its cache may have let go of."""
+    hole = description.holes[group.index]
+    if description.context_len:  # Under Star that is the anchor's copy, once the context is whole.
+        return hole == Range(0, stored.anchor) and description.num_tokens >= description.context_len
+    if group.window is None or cache.ledger.stripes is not None:
+        return False
+    first_seen = description.num_tokens - group.window + 1
+    return group.sinks <= hole.start and hole.end <= first_seen
 
 
 def _damaged(problem: str) -> InvalidInputError:

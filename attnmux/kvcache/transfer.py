@@ -39,13 +39,14 @@ class CacheParts:
         cp_config = None
         if mapping.cp_config is not None and (mapping.star or mapping.cp_size > 1):
             cp_config = mapping.cp_config.model_dump()
+        layers = [None if layer is None else self._layer_format(layer) for layer in self.storage.layers]
         states = []
         for layer_idx, tensors in enumerate(self.storage.states):
             for name, tensor in sorted(tensors.items()):
                 states.append(StateFormat(layer_idx, name, tuple(tensor.shape[1:]), dtype_name(tensor.dtype)))
         return CacheFormat(
             cache_type=self.cache_type,
-            layers=tuple(layer and self._layer_format(layer) for layer in self.storage.layers),
+            layers=tuple(layers),
             states=tuple(states),
             tp_size=mapping.tp_size,
             tp_rank=mapping.tp_rank,
@@ -154,9 +155,10 @@ def find_places(cache: CacheParts, record: int, description: StateDescription) -
     stored = cache.stored_tokens(description.num_tokens, description.context_len)
     rows_by_group = []
     for group, hole in zip(ledger.groups, description.holes, strict=True):
-        slots = stored.slots_of(np.concatenate([np.arange(hole.start), np.arange(hole.end, stored.total)]))
-        indices, offsets = np.divmod(slots, ledger.page_size)
-        rows_by_group.append(Rows(np.stack([group.pages_at(record, indices), offsets]), storage.device))
+        held_tokens = np.concatenate([np.arange(hole.start), np.arange(hole.end, stored.total)])
+        indices, offsets = np.divmod(stored.slots_of(held_tokens), ledger.page_size)
+        pages = group.pages_at(record, indices)
+        rows_by_group.append(Rows(np.stack([pages, offsets]), storage.device))
 
     places = {}
     for layer_idx, layer in enumerate(storage.layers):
