@@ -26,16 +26,21 @@ def unwrap(model: Any) -> Any:
     Raises:
         UnsupportedError: An adapter works only through the wrapper.
     """
+    check_adapters(model)
+    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        return model.get_base_model()
+    return model
+
+
+def check_adapters(model: Any) -> None:
+    """Raises `UnsupportedError` if one of the model's adapters works only through PEFT's wrapper."""
     configs = getattr(model, "peft_config", None)
     if not isinstance(configs, dict):
-        return model
+        return
     for name, config in configs.items():
         for field, reason in _NEEDS_WRAPPER.items():
             if getattr(config, field, None):
                 raise UnsupportedError(f"PagedModel cannot run {type(model).__name__}: its adapter {name!r} {reason}")
-    if hasattr(model, "get_base_model"):
-        return model.get_base_model()
-    return model
 
 
 class AdapterSwitches:

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers import private
+from attnmux.integrations.transformers.adapters import check_adapters
 from attnmux.integrations.transformers.indexers import OTHER_INDEXER, attach_indexers
-from attnmux.integrations.transformers.latent import catch_latent
+from attnmux.integrations.transformers.latent import catch_latent, is_still_linear
 from attnmux.integrations.transformers.media_probe import mark_causal_sites
 from attnmux.integrations.transformers.patches import IMPLEMENTATION, Patches
 from attnmux.integrations.transformers.probe import probe, recording_masks, takes_audio
@@ -38,6 +39,13 @@ class _Frame(NamedTuple):
     def of(cls, model: Any) -> "_Frame":
         embedding = model.get_input_embeddings().weight
         return cls({parameter.device for parameter in model.parameters()}, embedding.dtype, embedding.shape)
+
+
+class _Child(NamedTuple):
+    """A module in its place. One that an adapter has wrapped is still in the model, but has another parent."""
+
+    parent: nn.Module
+    module: nn.Module
 
 
 class Attachment:
@@ -112,6 +120,7 @@ class Attachment:
 
         Raises:
             InvalidInputError: The model has changed in such a way.
+            UnsupportedError: It has gained an adapter that works only through PEFT's wrapper.
         """
         changed = []
         # Reading the flag from each module's dict takes half as long as reading the attribute.
@@ -121,6 +130,8 @@ class Attachment:
             changed.append("attn_implementation")
         weight_moves = self.weights.count_moves()
         if weight_moves != self.weight_moves:
+            check_adapters(self._model)
+            self._adopt_new_modules()
             changed += self._misfits()
         if changed:
             raise InvalidInputError(
@@ -154,18 +165,37 @@ class Attachment:
             own_state.update(BufferName(module, name) for name, _ in module.named_buffers(recurse=False))
         self.weights = WeightWatch(model, ignored=own_state)
 
-    def _list_essential_modules(self) -> set[nn.Module]:
-        """The modules that were patched or inspected. A replacement would be neither."""
+    def _list_essential_modules(self) -> set[_Child]:
+        """The modules that were patched or inspected. A replacement or a wrapper would be neither."""
         modules = set(self._patches.redirected_modules)
-        return modules | {site.module for site in self.sites.decoder + self.sites.encoder}
+        modules |= {site.module for site in self.sites.decoder + self.sites.encoder}
+        return {child for child in _children(self._model) if child.module in modules}
+
+    def _adopt_new_modules(self) -> None:
+        """A module starts in training mode, in which the dropout of a new adapter would make the logits random."""
+        known = set(map(id, self._module_attributes))
+        for module in self._model.modules():
+            if id(vars(module)) not in known:
+                module.training = False
+        self._module_attributes = [vars(module) for module in self._model.modules()]
 
     def _misfits(self) -> list[str]:
         """What is wrong with a model in which tensors or modules were replaced."""
         misfits = []
         if _Frame.of(self._model) != self._frame:
             misfits.append("device, dtype or vocabulary")
-        lost = self._essential_modules.difference(self._model.modules())
-        return misfits + sorted({f"{type(module).__name__} module" for module in lost})
+        lost = self._essential_modules - _children(self._model)
+        misfits += sorted({f"{type(child.module).__name__} module" for child in lost})
+        if misfits:
+            return misfits
+        for site in self.sites.decoder:
+            if site.latent is not None and not is_still_linear(site.latent, site.dtype, self._model.device):
+                return ["expansion of its latent"]
+        return []
+
+
+def _children(model: nn.Module) -> set[_Child]:
+    return {_Child(parent, module) for parent in model.modules() for module in parent.children()}
 
 
 def _check_frame(model: Any) -> None:

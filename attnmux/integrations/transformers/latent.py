@@ -5,6 +5,7 @@ their way into that expansion. As in DeepSeek's code, `pe` names the part of a h
 that is not.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,6 +47,14 @@ def recognise_latent(module: nn.Module, given: object, result: object, key: Tens
         v_head_dim=value_dim,
     )
     return Latent(module, sizes)
+
+
+def is_still_linear(latent: Latent, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether queries can still absorb the expansion. An adapter that came later may have given it a bias."""
+    if _is_bare_matrix(latent.expander):
+        return True
+    example = torch.ones(1, 1, latent.sizes.kv_lora_rank, dtype=dtype, device=device)
+    return _is_linear(latent.expander.forward, example)  # This skips `catch_latent`, which needs a pass.
 
 
 def catch_latent(expander: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -121,16 +130,21 @@ class LatentLayer:
         return torch.einsum("thr,hvr->thv", output.unflatten(1, (heads, -1)), to_value).flatten(1)
 
 
-def _matrix(expander: nn.Module, example: Tensor) -> Tensor:
+def _is_bare_matrix(expander: nn.Module) -> bool:
+    return type(expander) is nn.Linear and expander.bias is None
+
+
+def _matrix(expander: Any, example: Tensor) -> Tensor:
     """The `[outputs, inputs]` matrix that a module applies. An adapted or quantised one shows it on the identity."""
-    if type(expander) is nn.Linear and expander.bias is None:
-        return expander.weight
+    if _is_bare_matrix(expander):
+        weight: Tensor = expander.weight
+        return weight
     identity = torch.eye(example.shape[-1], dtype=example.dtype, device=example.device)
     columns: Tensor = expander(identity)
     return columns.T
 
 
 @torch.no_grad()
-def _is_linear(module: nn.Module, example: Tensor) -> bool:
+def _is_linear(module: Callable[[Tensor], Tensor], example: Tensor) -> bool:
     """Whether a module has no bias and no activation. Negating an input and doubling it round nothing."""
     return torch.allclose(module(-2 * example), -2 * module(example), rtol=1e-2, atol=1e-4)

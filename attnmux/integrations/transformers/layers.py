@@ -37,8 +37,11 @@ def relative_positions(bias_owner: Any) -> PositionalEmbeddingParams:
 
 def bias_table(bias_owner: Any) -> Tensor:
     """That layer's table as `[heads, buckets]`. Read it for each call, since its weight may be replaced."""
-    table: Tensor = bias_owner.relative_attention_bias.weight.T
-    return table
+    embedding = bias_owner.relative_attention_bias
+    table: Tensor = embedding.weight
+    if type(embedding) is not nn.Embedding:  # The weight of an adapted table lacks what the adapter adds.
+        table = embedding(torch.arange(len(table), device=table.device))
+    return table.T
 
 
 class SelfLayer:
