@@ -185,9 +185,7 @@ def build_cache(
 ) -> ModelCache:
     """Builds the decoder's cache for these sites. `storage` has the manager's page size, dtype and device."""
     if config.max_window_tokens is not None:
-        windows = _kept_windows(sites, config.max_rewind_tokens)
-        windows += [None] * (len(attachment.mixers) - len(windows))
-        config = KvCacheConfig(**{**config.model_dump(), "max_attention_window": windows})
+        config = _with_windows(config, sites, len(attachment.mixers))
     shape = _shape(sites)
     if attachment.sites.is_indexed:
         shape["index_head_dim"] = [site.index_head_dim for site in sites]
@@ -242,6 +240,17 @@ def _with_states(shape: dict[str, Any], mixers: list[Mixer]) -> dict[str, Any]:
     num_layers = max(shape["num_layers"], len(mixers))
     padded = {name: entries + [None] * (num_layers - len(entries)) for name, entries in by_layer.items()}
     return {"num_layers": num_layers, **padded}
+
+
+def _with_windows(config: KvCacheConfig, sites: list[Site], num_mixers: int) -> KvCacheConfig:
+    """The configuration under which windowed layers release their pages."""
+    max_draft_tokens = config.max_rewind_tokens
+    windows = _kept_windows(sites, max_draft_tokens)
+    fields = config.model_dump()
+    fields["max_attention_window"] = windows + [None] * (num_mixers - len(windows))
+    if not num_mixers:  # `keep_path` reaches back over a tree's root too. Recurrent layers take no trees.
+        fields["max_rewind_tokens"] = 1 + max_draft_tokens
+    return KvCacheConfig(**fields)
 
 
 def _kept_windows(sites: list[Site], max_draft_tokens: int) -> list[int | None]:

@@ -300,6 +300,16 @@ def test_a_tree_may_follow_a_reused_prefix_beyond_the_window(family, cuda_graphs
         assert_logits(torch.cat([logits, paged.step({1: [7]})]), torch.stack(expected))
 
 
+def test_the_largest_tree_can_be_kept_where_windows_release_their_pages():
+    model = tiny("gemma2")
+    expected = eager_logits(model, [*PROMPT, 5, 7, 8])
+    with PagedModel(model, max_tokens=64, max_window_tokens=64, tokens_per_block=1, max_draft_tokens=2) as paged:
+        paged.step({0: PROMPT})
+        paged.step({0: [5, 6, 7]}, trees={0: [-1, 0, 0]})
+        paged.keep_path(0, 3, [0, 2])
+        assert_logits(paged.step({0: [8]}), expected[-1:])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_tree_in_bfloat16(family):
