@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from attnmux import CacheType, KvCacheConfig, KVCacheManager, Mapping
-from attnmux.arrays import Ints, IntsLike, indptr, ranges
+from attnmux.arrays import Ints, IntsLike, as_int, as_ints, indptr, ranges
 from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch
+from attnmux.integrations.transformers.media import holds_features
 from attnmux.integrations.transformers.mixers import Mixer
 from attnmux.integrations.transformers.sites import Site
+from attnmux.integrations.transformers.trees import Bools, Branches
 from attnmux.integrations.transformers.weights import WeightWatch
 from attnmux.kvcache.ids import RequestId
 from attnmux.kvcache.request_state import RequestState
 
 _CACHE_DTYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
 
-# The key of a note on a request that has keys from before a change of the weights.
-_OLD_WEIGHTS = "old_weights"
+# The keys of a request's notes.
+_OLD_WEIGHTS = "old_weights"  # It has keys or a picture's features from before a change of the weights.
+_BRANCHES = "branches"  # It has run a tree, of which no path was kept yet.
 
 
 class Names(NamedTuple):
@@ -47,7 +50,11 @@ class ModelCache(KVCacheManager):
     """The decoder's cache. It stays right even for a caller who uses it directly.
 
     It looks at the weights before it serves a prefix. Tokens that were sampled on the device are named once their copy
-    has reached the host: in the next step, or before a request's history is read or changed.
+    has reached the host: in the next step, or before a request's history is read or changed. It remembers each tree of
+    drafts until one of its paths is kept.
+
+    Attributes:
+        cross_cache: The cache that has the same requests' encoder keys, or None.
     """
 
     def __init__(self, weights: WeightWatch, *args: Any, **kwargs: Any) -> None:
@@ -55,16 +62,39 @@ class ModelCache(KVCacheManager):
         self._weights = weights
         self._weight_changes = weights.count_changes()
         self._late_names: Names | None = None
+        self._has_trees = False  # Until a step has one, no step need look for them.
+        self.cross_cache: KVCacheManager | None = None
+
+    def with_cross_cache(self) -> list[KVCacheManager]:
+        """The caches that hold a part of each request: this one, and then the cross cache if there is one."""
+        if self.cross_cache is None:
+            return [self]
+        return [self, self.cross_cache]
 
     def follow_weights(self, weight_changes: int) -> None:
         """Takes the weights' latest count of changes. If it has risen, all keys in the cache belong to old weights."""
         if weight_changes == self._weight_changes:
             return
         self.reset_prefix_cache()
-        for request_id in self.core.request_ids():
-            if self.num_tokens(request_id):
-                self.core.notes(request_id)[_OLD_WEIGHTS] = 1
+        for cache in self.with_cross_cache():
+            for request_id in cache.core.request_ids():
+                if cache.num_tokens(request_id) or holds_features(cache, request_id):
+                    cache.core.notes(request_id)[_OLD_WEIGHTS] = 1
         self._weight_changes = weight_changes
+
+    def note_trees(self, trees: dict[RequestId, Bools]) -> None:
+        """Takes the ancestries of the trees in a step that has succeeded."""
+        self._has_trees = True
+        for request_id, ancestry in trees.items():
+            self.core.notes(request_id)[_BRANCHES] = Branches(ancestry, self.num_tokens(request_id) - len(ancestry))
+
+    def check_no_branches(self, request_ids: list[RequestId]) -> None:
+        """Raises `InvalidInputError` if a request holds a tree, all of whose branches its next token would see."""
+        if not self._has_trees:
+            return
+        for request_id in request_ids:
+            if self._branches_of(request_id) is not None:
+                raise InvalidInputError(f"request {request_id!r} holds a tree of drafts: call keep_path() first")
 
     def check_names(self, batch: TokenBatch) -> Names | None:
         """Compares a step's tokens with those that were announced. Call it before the step, and `name` after it.
@@ -129,9 +159,15 @@ class ModelCache(KVCacheManager):
         super().rewind(request_id, num_tokens)
 
     def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
-        """As on `KVCacheManager`."""
+        """As on `KVCacheManager`, but after a tree it raises `InvalidInputError` unless `accepted` is a path of it."""
         self._settle_names()
+        branches = self._branches_of(request_id)
+        if branches is not None:
+            num_tokens = self.num_tokens(request_id)
+            first_draft = num_tokens - as_int(num_draft, "num_draft", 0, num_tokens)
+            branches.check_path(first_draft, as_ints(accepted, "accepted", high=max(num_draft - 1, 0)))
         super().keep_path(request_id, num_draft, accepted)
+        self.core.notes(request_id).pop(_BRANCHES, None)
 
     def free(self, request_id: RequestId) -> None:
         """As on `KVCacheManager`."""
@@ -139,10 +175,11 @@ class ModelCache(KVCacheManager):
         super().free(request_id)
 
     def export(self, request_id: RequestId, *, lazy: bool = False) -> RequestState:
-        """As on `KVCacheManager`, but it raises `InvalidInputError` for a request with keys of earlier weights."""
+        """As on `KVCacheManager`, but it raises `InvalidInputError` for keys of earlier weights, or for a tree."""
         self.follow_weights(self._weights.count_changes())
         self._settle_names()
-        if _OLD_WEIGHTS in self.core.notes(request_id):
+        self.check_no_branches([request_id])
+        if any(_OLD_WEIGHTS in cache.core.notes(request_id) for cache in self.with_cross_cache()):
             raise InvalidInputError(f"request {request_id!r} has keys from before the model's weights changed")
         state = super().export(request_id, lazy=lazy)
         _ORIGINS[state] = _Origin(self._weights, self._weight_changes)
@@ -155,6 +192,13 @@ class ModelCache(KVCacheManager):
         if origin is not None and origin.weights is self._weights and origin.changes != self._weight_changes:
             raise InvalidInputError("state was exported before the model's weights changed")
         super().load(request_id, state, **options)
+
+    def _branches_of(self, request_id: RequestId) -> Branches | None:
+        """Gives None for a request that is one chain, also if it has become one by a rewind."""
+        notes = self.core.notes(request_id)
+        if _BRANCHES in notes and not notes[_BRANCHES].begin_before(self.num_tokens(request_id)):
+            del notes[_BRANCHES]
+        return notes.get(_BRANCHES)
 
     def _update_prefixes(self) -> None:
         if self.config.enable_block_reuse:

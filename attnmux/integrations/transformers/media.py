@@ -164,9 +164,9 @@ class Media:
 
     def prepare_export(self, request_id: RequestId) -> None:
         """Raises `InvalidInputError` unless the cache holds all of a request's media, which an export needs."""
-        notes = self._cache.core.notes(request_id)
-        if _PROMPT in notes and not _drop_if_cached(self._cache, request_id):
-            raise InvalidInputError(f"request {request_id!r} must first step past its media, to token {notes[_END]}")
+        if holds_features(self._cache, request_id) and not _drop_if_cached(self._cache, request_id):
+            end = self._cache.core.notes(request_id)[_END]
+            raise InvalidInputError(f"request {request_id!r} must first step past its media, to token {end}")
 
     def check_rewind(self, request_id: RequestId, num_tokens: int) -> None:
         """Raises `InvalidInputError` if a rewind would end before the request's media do."""
@@ -233,6 +233,11 @@ class Media:
                 raise InvalidInputError(f"request {request_id!r} must go on with the prompt that came with its media")
             pieces.append(_Piece(request_id, prompt, span, offsets[row]))
         return Feed(self._cache, rows, shifts, pieces)
+
+
+def holds_features(cache: KVCacheManager, request_id: RequestId) -> bool:
+    """Whether a request has results of the model's encoders that are yet to become keys."""
+    return _PROMPT in cache.core.notes(request_id)
 
 
 def _drop_if_cached(cache: KVCacheManager, request_id: RequestId) -> bool:

@@ -185,7 +185,7 @@ class PagedModel(RequestMethods):
         Raises:
             OutOfPagesError: The cache has no room for the tokens.
             InvalidInputError: A token is outside the vocabulary or differs from the admitted prompt, a request would
-                grow too long, or the model was moved, resized or switched to training.
+                grow too long or still holds a tree, or the model was moved, resized or switched to training.
             UnsupportedError: The model cannot take a tree.
         """
         runner = self._checked_runner()
@@ -226,7 +226,7 @@ class PagedModel(RequestMethods):
         """
         runner = self._checked_runner()
         chunk_size = as_int(chunk_size, "chunk_size", 1)
-        if runner.cross_cache is not None:
+        if self.cross_cache is not None:
             raise InvalidInputError("an encoder-decoder takes its source in encode(), and decoder tokens in step()")
         batch = read_tokens(contexts, "contexts", self._vocab_size)
         self._check_new(batch.ids, "contexts")
@@ -250,7 +250,7 @@ class PagedModel(RequestMethods):
         """
         runner = self._checked_runner()
         model = self._model
-        if runner.cross_cache is None:
+        if self.cross_cache is None:
             raise InvalidInputError(f"encode needs an encoder-decoder, got {type(model).__name__}")
         if takes_audio(model):
             ids = read_ids(sources, "sources")
@@ -292,7 +292,7 @@ class PagedModel(RequestMethods):
                 `encode` (an encoder-decoder) or `ingest` (STAR).
         """
         runner = self._runner
-        if runner.cross_cache is not None:
+        if self.cross_cache is not None:
             raise InvalidInputError("an encoder-decoder's requests start with encode(), not admit()")
         if self.is_star:
             raise InvalidInputError("on STAR, cached prefixes are contexts: start requests with ingest(), not admit()")

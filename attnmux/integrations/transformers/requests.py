@@ -29,7 +29,7 @@ class RequestMethods:
     @property
     def cross_cache(self) -> KVCacheManager | None:
         """The cache of an encoder's keys and values, or None if the model is a decoder alone."""
-        return self._runner.cross_cache
+        return self._runner.cache.cross_cache
 
     def catch_up(self, request_ids: Sequence[RequestId]) -> dict[RequestId, int]:
         """Lets admitted requests wait for a prefix that another is about to compute, and then start after it.
@@ -99,7 +99,7 @@ class RequestMethods:
             accepted: The indices of the path's tokens, from its root on.
 
         Raises:
-            InvalidInputError: The request is unknown, the indices do not rise, or the tree lies too far back.
+            InvalidInputError: The request is unknown, the indices are no such path, or the tree lies too far back.
             OutOfPagesError: The path lies in a shared page, and the cache has no room for a copy.
         """
         self._runner.media.check_rewind(request_id, num_draft)
@@ -153,8 +153,8 @@ class RequestMethods:
             path: The file. One that exists is replaced only once the new one is whole. Each rank needs its own.
 
         Raises:
-            InvalidInputError: The request is unknown, has keys from before a change of the weights, or has been given
-                only a part of its pictures.
+            InvalidInputError: The request is unknown, has keys from before a change of the weights, holds a tree, or
+                has been given only a part of its pictures.
             OSError: The file cannot be written.
         """
         save_states(path, self._export(request_id), notes=self._runner.fingerprint.notes())
@@ -170,8 +170,8 @@ class RequestMethods:
             How many tokens the request has.
 
         Raises:
-            StateFileError: The file is damaged or newer than this release, or another model or other options made it.
-            InvalidInputError: The request exists.
+            StateFileError: The file is damaged or newer than this release, or its fingerprint is not this model's.
+            InvalidInputError: The request exists, or the file comes from a cache with other windows or another mapping.
             OutOfPagesError: The cache has no room for it.
             OSError: The file cannot be read.
         """
@@ -204,8 +204,8 @@ class RequestMethods:
             How many tokens the request has.
 
         Raises:
-            StateFileError: Another model or other options made it.
-            InvalidInputError: The request exists.
+            StateFileError: Its fingerprint is not this model's.
+            InvalidInputError: As for `load`.
             OutOfPagesError: The cache has no room for it.
         """
         self._checked_runner()
@@ -247,9 +247,7 @@ class RequestMethods:
 
     @property
     def _caches(self) -> list[KVCacheManager]:
-        if self.cross_cache is None:
-            return [self.cache]
-        return [self.cache, self.cross_cache]
+        return self._runner.cache.with_cross_cache()
 
     def _free_everywhere(self, request_id: RequestId) -> None:
         for cache in self._caches:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnmux import KVCacheManager
 from attnmux.arrays import Ints, indptr, ranges
 from attnmux.device import upload
 from attnmux.errors import UnsupportedError
@@ -75,8 +74,7 @@ class Runner:
     """Owns a `PagedModel`'s caches, layers and graphs. It takes inputs that have been checked.
 
     Attributes:
-        cache: The decoder's cache.
-        cross_cache: The cache of an encoder's keys and values, or None.
+        cache: The decoder's cache, which knows the cross cache.
         graphs: The CUDA graphs.
         media: What is known of the requests that came with pictures.
         fingerprint: What a saved request records of the model.
@@ -113,11 +111,10 @@ class Runner:
             "max_num_tokens": max(options.max_graph_tokens, MAX_ROWS * (1 + max_draft_tokens)),
         }
         self.cache = build_cache(model, attachment, self._decoder.self_sites, options.cache_config, mapping, storage)
-        self.cross_cache: KVCacheManager | None = None
         cross_metadata = None
         if self._decoder.cross_sites:
-            self.cross_cache = build_cross_cache(self._decoder.cross_sites, options.max_encoder_tokens, storage)
-            cross_metadata = backend.Metadata(kv_cache_manager=self.cross_cache, **limits)
+            self.cache.cross_cache = build_cross_cache(self._decoder.cross_sites, options.max_encoder_tokens, storage)
+            cross_metadata = backend.Metadata(kv_cache_manager=self.cache.cross_cache, **limits)
             self._encoder_metadata = backend.Metadata(kv_cache_manager=None, **limits)
         self._metadata = backend.Metadata(kv_cache_manager=self.cache, mapping=mapping, cross=cross_metadata, **limits)
 
@@ -151,6 +148,7 @@ class Runner:
         """Runs one step, and gives its results in the caller's order."""
         if batch.sampled is not None and self._spans_ranks:  # The ranks compare their tokens on the host.
             batch = batch.with_sampled(batch.sampled.cpu())
+        self.cache.check_no_branches(batch.ids)
         ahead = self.media.look_ahead(batch)
         if trees and ahead is not None:
             raise UnsupportedError(_TREES_AND_MEDIA)
@@ -224,6 +222,7 @@ class Runner:
         ancestries = [trees[request_id] if request_id in trees else chain(lens[request_id]) for request_id in batch.ids]
         tree_step = TreeStep.of(ancestries, self._cached_lengths(batch), self._mask_patterns)
         output = self._replay_or_run(batch, wanted, tree_step)
+        self.cache.note_trees(trees)
         if self.cache.config.enable_block_reuse and not self._attachment.sites.has_local_layers:
             # The other rows ran under a custom mask too, so the cache must be told that each was one path.
             for request_id in lens.keys() - trees.keys():

@@ -4,6 +4,7 @@ A row's ancestry is a square matrix that says, for each of its tokens, which of 
 """
 
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,33 @@ class TreeStep(NamedTuple):
         rows = list(zip(ancestries, cached.tolist(), strict=True))
         masks = {pattern: np.concatenate([_row_mask(*row, pattern).ravel() for row in rows]) for pattern in patterns}
         return cls(shifts, masks)
+
+
+class Branches:
+    """Where a request's cached tokens are not one chain, from the step with its tree until `keep_path`.
+
+    Args:
+        ancestry: The tree.
+        start: The index of its first token in the request.
+    """
+
+    def __init__(self, ancestry: Bools, start: int) -> None:
+        numbers = np.arange(1, len(ancestry) + 1)
+        parents = start + (np.tril(ancestry, -1) * numbers).max(1) - 1  # A parent is the latest ancestor.
+        # Only the tokens that do not follow the one before them have an entry.
+        self._parents = {token: parent for token, parent in enumerate(parents.tolist(), start) if parent != token - 1}
+
+    def begin_before(self, end: int) -> bool:
+        """Whether the request's first `end` tokens are more than one chain."""
+        return any(token < end for token in self._parents)
+
+    def check_path(self, first_draft: int, accepted: Ints) -> None:
+        """Raises `InvalidInputError` unless the tokens before `first_draft` and the accepted ones form a chain."""
+        if self.begin_before(first_draft):
+            raise InvalidInputError("num_draft must cover all the branches of the request's tree")
+        kept = [first_draft - 1, *(first_draft + accepted).tolist()]
+        if any(self._parents.get(token, token - 1) != previous for previous, token in pairwise(kept)):
+            raise InvalidInputError(f"accepted must be a path of the tree, from its root on, got {accepted.tolist()}")
 
 
 def chain(length: int) -> Bools:

@@ -16,6 +16,7 @@ from tests.integrations.transformers.models import (
     tiny,
 )
 from tests.integrations.transformers.shrink import tiny_model
+from tests.integrations.transformers.vision_models import three_prompts, tiny_vision_model
 
 TOKENS = random_tokens(30)
 SMALL = {"max_tokens": 256, "tokens_per_block": 4}
@@ -129,6 +130,32 @@ def test_new_weights_end_what_the_old_ones_computed(path):
             paged.save("old", path)
         paged.save("new", path)
         assert paged.load("loaded", path) == len(TOKENS)
+
+
+@torch.no_grad()
+def test_an_encoders_keys_belong_to_its_weights_even_before_the_first_step(path):
+    with PagedModel(model := tiny("bart"), **SMALL) as paged:
+        paged.encode({"old": TOKENS})
+        model.model.encoder.layers[0].fc1.weight.mul_(2)
+        paged.encode({"new": TOKENS})
+        paged.step({"old": [1], "new": [1]})
+        paged.save("new", path)
+        paged.rewind("old", 1)
+        with pytest.raises(InvalidInputError, match="before the model's weights changed"):
+            paged.save("old", path)
+
+
+@torch.no_grad()
+def test_a_pictures_features_belong_to_the_weights_that_admitted_it(path):
+    prompt = three_prompts("llava")[1]
+    with PagedModel(model := tiny_vision_model("llava"), **SMALL) as paged:
+        paged.admit("old", prompt.tokens, media=prompt.media)
+        model.model.multi_modal_projector.linear_1.weight.mul_(2)
+        paged.admit("new", prompt.tokens, media=prompt.media)
+        paged.step({"old": prompt.tokens, "new": prompt.tokens})
+        paged.save("new", path)
+        with pytest.raises(InvalidInputError, match="before the model's weights changed"):
+            paged.save("old", path)
 
 
 def test_a_load_that_fails_leaves_both_caches_as_they_were(path):

@@ -316,6 +316,31 @@ def test_a_tree_in_bfloat16(family):
     check_tree(*on_gpu(tiny(family, head_dim=64)))
 
 
+def test_a_request_goes_on_only_along_a_path_of_its_tree(tmp_path):
+    model = tiny("llama")
+    expected = eager_logits(model, [*PROMPT, 5, 7, 8, 9])[-1:]
+    with PagedModel(model, **REUSE) as paged:
+        paged.ingest({0: PROMPT})
+        paged.step({0: [5, 6, 7, 8]}, trees={0: [-1, 0, 0, 2]})
+        for child in ("without the root", "rewound"):
+            paged.fork(0, child)
+        for num_draft, accepted in [(4, [0, 1, 2]), (4, [0, 3]), (4, [2, 3]), (1, [0])]:
+            with pytest.raises(InvalidInputError, match="tree"):
+                paged.keep_path(0, num_draft, accepted)
+        paged.rewind("rewound", 1)
+        for request in (0, "rewound"):
+            with pytest.raises(InvalidInputError, match="keep_path"):
+                paged.step({request: [9]})
+            with pytest.raises(InvalidInputError, match="keep_path"):
+                paged.save(request, tmp_path / "tree.safetensors")
+
+        paged.keep_path(0, 4, [0, 2, 3])
+        paged.keep_path("without the root", 3, [1, 2])
+        paged.rewind("rewound", 2)
+        assert_logits(paged.step({0: [9], "without the root": [9], "rewound": [7, 8, 9]}), expected.expand(3, -1))
+        paged.save("rewound", tmp_path / "chain.safetensors")
+
+
 def test_trees_that_cannot_run_are_refused():
     with PagedModel(tiny("mistral"), max_tokens=64) as paged, pytest.raises(InvalidInputError, match="tokens=2"):
         paged.step({0: [1, 2, 3]}, trees={0: [-1, 0, 0]})
