@@ -8,13 +8,16 @@ from typing import Any
 from attnmux.configs.reader import Fields, positive_number, read_config
 
 # Their files may omit rope_theta and mean 10,000. For a family that is not listed, that would be a guess.
-WITH_USUAL_THETA = (
+_WITH_USUAL_THETA = (
     *("codegen", "deepseek_v2", "deepseek_v3", "falcon", "gemma", "gemma2", "glm", "glm4", "glm4_moe", "gpt_neox"),
     *("gptj", "granite", "llama", "mistral", "nemotron", "olmo", "olmo2", "persimmon", "phi", "phi3", "qwen2"),
     *("qwen2_moe", "qwen3", "qwen3_moe", "stablelm", "starcoder2"),
 )
 # Every layer of these applies the RoPE that their fields describe.
-WELL_KNOWN = (*WITH_USUAL_THETA, "cohere", "gemma3", "gpt_oss", "mixtral", "olmo3", "phimoe", "qwen2_vl", "qwen2_5_vl")
+WELL_KNOWN = (
+    *_WITH_USUAL_THETA,
+    *("cohere", "gemma3", "gpt_oss", "mixtral", "olmo3", "phimoe", "qwen2_vl", "qwen2_5_vl"),
+)
 # The other well-known families ignore a field that asks them to rotate only a part of each head.
 _ROTATING_IN_PART = (
     *("codegen", "glm", "glm4", "glm4_moe", "gpt_neox", "gptj"),
@@ -22,16 +25,21 @@ _ROTATING_IN_PART = (
 )
 WITHOUT_ROPE = ("bert", "bloom", "gpt2", "gpt_bigcode", "gpt_neo", "mpt", "nemotron_h", "opt", "t5")
 
+_GPT_OSS_SCALING = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 # Files may omit what equals their family's default, and nested text_config sections usually do.
 _DEFAULTS: dict[tuple[str, ...], Fields] = {
-    WITH_USUAL_THETA: {"rope_theta": 1e4},
+    _WITH_USUAL_THETA: {"rope_theta": 1e4},
     ("gemma", "gemma2", "gemma3", "gemma3n", "gemma4"): {"head_dim": 256},
+    ("glm", "glm4", "qwen3"): {"head_dim": 128},
+    ("deepseek_v2", "deepseek_v3"): {"qk_rope_head_dim": 64},
+    ("codegen", "gptj"): {"rotary_dim": 64},
+    ("phi3",): {"original_max_position_embeddings": 4096},
     ("gemma4",): {"sliding_window_pattern": 6, "global_head_dim": 512, "attention_k_eq_v": False},
     ("gemma2",): {"sliding_window_pattern": 2},
     ("gemma3", "gemma3n"): {"sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     ("mixtral", "phimoe", "qwen2_vl", "qwen2_5_vl"): {"rope_theta": 1e6},
     ("cohere", "llama4", "mllama"): {"rope_theta": 5e5},
-    ("gpt_oss",): {"rope_theta": 1.5e5},
+    ("gpt_oss",): {"rope_theta": 1.5e5, "head_dim": 64, "rope_scaling": _GPT_OSS_SCALING},
     ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"): {"mrope_interleaved": True},
     ("gpt_neox", "qwen3_next", "qwen3_5", "qwen3_5_moe", "stablelm"): {"partial_rotary_factor": 0.25},
     ("glm", "glm4", "glm4_moe", "nemotron", "persimmon", "phi"): {"partial_rotary_factor": 0.5},
@@ -67,6 +75,8 @@ def read_with_defaults(source: Any) -> Fields:
     for families, values in _DEFAULTS.items():
         if family in families:
             defaults |= values
+    if "rope_parameters" in fields:  # That is the same section, under its new name.
+        defaults.pop("rope_scaling", None)
     return defaults | fields
 
 

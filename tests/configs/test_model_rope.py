@@ -70,6 +70,15 @@ def test_layers_of_one_type_that_differ_are_told_apart_by_their_index():
             RopeParams.from_config(config, layer_idx=layer_idx)
 
 
+def test_llama_4_scout_has_equal_frequency_factors():
+    scaling = {"rope_type": "llama3", "factor": 16.0, "original_max_position_embeddings": 8192}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 1.0}
+    config = {"model_type": "llama4", "text_config": fields("llama4_text", head_dim=64, rope_scaling=scaling)}
+    rope = RopeParams.from_config(config, layer_idx=0)
+    assert rope == RopeParams(64, 5e4, "llama3", 16.0, original_max_positions=8192, high_freq_factor=1.0)
+    assert RopeParams.from_config(config, layer_idx=3, optional=True) is None
+
+
 def test_a_layers_index_gives_its_type_in_a_well_known_family():
     config = fields("gemma3_text", layer_types=LAYER_TYPES)
     assert [RopeParams.from_config(config, layer_idx=i).theta for i in range(4)] == [1e4, 1e4, 1e4, 5e4]

@@ -14,7 +14,7 @@ import transformers
 
 import attnmux
 from attnmux import InvalidInputError, MLAParams, PositionalEmbeddingParams, RopeParams, UnsupportedError
-from attnmux.configs.families import WITH_USUAL_THETA, is_well_known
+from attnmux.configs.families import WELL_KNOWN, is_well_known
 from attnmux.configs.model import attention_shapes
 from attnmux.configs.reader import read_config
 from attnmux.testing import TOLERANCES, relative_error
@@ -166,10 +166,24 @@ def test_a_head_size_under_another_name(fields):
     assert RopeParams.from_config(config).dim == attention_shapes(config).layers[0].head_dim == config.head_dim
 
 
-@pytest.mark.parametrize("family", WITH_USUAL_THETA)
-def test_an_omitted_theta_is_the_familys_default(family):
-    fields = {"model_type": family, "hidden_size": 4096, "num_attention_heads": 32}
-    assert RopeParams.from_config(fields).theta == RopeParams.from_config(as_object(fields)).theta
+@pytest.mark.parametrize("family", WELL_KNOWN)
+def test_what_a_file_omits_is_the_familys_default(family):
+    """A nested text_config omits all that it can. No default head size is 768 / 8, so a missed one shows."""
+    fields = {"model_type": family, "hidden_size": 768, "num_attention_heads": 8, "max_position_embeddings": 32768}
+    if family == "gemma3":
+        fields["model_type"] = "gemma3_text"
+    if family == "phi3":
+        fields["rope_scaling"] = shipped("phi-3")["rope_scaling"]
+    if family == "olmo3":
+        fields["rope_theta"] = 5e5  # It is refused without one.
+    expected = RopeParams.from_config(as_object(fields), "full_attention")
+    assert RopeParams.from_config(fields, "full_attention") == expected
+
+
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+def test_a_default_scaling_yields_to_the_files_own(name):
+    fields = {"model_type": "gpt_oss", name: {"rope_type": "linear", "factor": 2.0}}
+    assert RopeParams.from_config(fields) == RopeParams(64, 1.5e5, "linear", 2.0)
 
 
 @pytest.mark.parametrize("family", ["smollm3", "ernie4_5", "roberta"])
