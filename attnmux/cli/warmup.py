@@ -17,6 +17,8 @@ from attnmux.backends.flashinfer.installation import compiler_problems
 from attnmux.backends.flashinfer.variants import Variant, may_be_hopper, variants_of
 from attnmux.cli.terminal import Progress, table
 from attnmux.configs.model import AttentionShapes, attention_shapes
+from attnmux.configs.observed import with_transformers_defaults
+from attnmux.configs.reader import load_config
 from attnmux.errors import BackendUnavailableError, InvalidInputError
 from attnmux.metadata.params import PlanParams
 from attnmux.ops.dispatch import NO_GPU, gpu_capability
@@ -73,7 +75,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if missing:
         raise BackendUnavailableError(f"FLASHINFER cannot run here: {'; '.join(missing)}. --dry-run lists the kernels")
 
-    shapes = attention_shapes(_find_config(args.model))
+    shapes = _read_shapes(_find_config(args.model))
     variants: list[Variant] = []
     refusals: list[str] = []
     for layer in _layers(shapes, _dtype(args.dtype, shapes), args.fp8_cache):
@@ -132,6 +134,18 @@ def _find_config(model: str) -> str:
         return hf_hub_download(model, "config.json")
     except Exception as error:  # Its errors have no common base class.
         raise InvalidInputError(f"{model} is no file or folder, and the hub gave no config.json: {error}") from None
+
+
+def _read_shapes(path: str) -> AttentionShapes:
+    """A multimodal model's file often leaves its language model's sizes to the defaults in Transformers."""
+    config = load_config(path)
+    try:
+        return attention_shapes(config)
+    except InvalidInputError:
+        completed = with_transformers_defaults(config)
+        if completed is None:
+            raise
+    return attention_shapes(completed)
 
 
 def _dtype(asked: str | None, shapes: AttentionShapes) -> torch.dtype:

@@ -5,6 +5,7 @@ the copy, every weight is one number and every projection gives ones. A layer's 
 it rotates them, and a pair of equal values turns into `cos - sin` and `cos + sin`.
 """
 
+import copy
 import json
 import warnings
 from collections.abc import Callable, Mapping
@@ -88,6 +89,14 @@ def transformers_has(model_type: str) -> bool:
     return model_type in CONFIG_MAPPING
 
 
+def with_transformers_defaults(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Fills in what a configuration omits. It gives None if Transformers is not installed, or cannot read it."""
+    try:
+        return as_mapping(_transformers_config(copy.deepcopy(dict(config))))
+    except Exception:  # Its configuration classes can fail in any way.
+        return None
+
+
 def observe(config: Mapping[str, Any], three_axes: bool) -> Observation | Failure:
     """Runs the language model that a configuration describes. It takes about a second, and is remembered.
 
@@ -123,16 +132,23 @@ def _observe(text: str, three_axes: bool) -> Observation | Failure:
         return Failure(f"{type(error).__name__}: {' '.join(str(error).split()):.200}")
 
 
-def _weightless_model(fields: dict[str, Any]) -> Any:
+def _transformers_config(fields: dict[str, Any]) -> Any:
+    """Builds Transformers' object from fields that it may change."""
     import transformers
 
-    transformers.AttentionInterface.register(_IMPLEMENTATION, _record_keys)
     config_class: Any = transformers.CONFIG_MAPPING[fields.pop("model_type")]
     if not hasattr(config_class, "vocab_size") and not set(TEXT_SECTIONS) & config_class.sub_configs.keys():
         raise LookupError("it is no language model")  # Some vision models would fetch a backbone.
     for name in ("auto_map", "quantization_config"):
         fields.pop(name, None)
-    config = config_class(**fields)
+    return config_class(**fields)
+
+
+def _weightless_model(fields: dict[str, Any]) -> Any:
+    import transformers
+
+    transformers.AttentionInterface.register(_IMPLEMENTATION, _record_keys)
+    config = _transformers_config(fields)
     text_config = config.get_text_config()
     if text_config.num_hidden_layers > _MAX_LAYERS:
         raise LookupError("it has too many layers to run")

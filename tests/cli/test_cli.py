@@ -163,6 +163,19 @@ def test_warmup_takes_layers_of_several_shapes(command, model, h100, monkeypatch
     assert "got 512" in too_wide and "separate value size" in narrow_values
 
 
+@pytest.mark.parametrize(
+    ("family", "text_config", "size"),
+    [("llava", {"model_type": "llama"}, 128), ("gemma3", {"model_type": "gemma3_text", "hidden_size": 2560}, 256)],
+)
+def test_warmup_asks_transformers_for_the_sizes_that_a_file_omits(
+    command, tmp_path, h100, monkeypatch, family, text_config, size
+):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "text_config": text_config}))
+    assert listed(command("warmup", tmp_path, "--dry-run"))[0] == f"fa2 head size {size}, bfloat16"
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "no num_attention_heads" in command("warmup", tmp_path, "--dry-run", status=2)["error"]
+
+
 def test_warmup_takes_a_hub_name(command, model, h100, monkeypatch):
     hub, path = pytest.importorskip("huggingface_hub"), str(model() / "config.json")
     monkeypatch.setattr(hub, "hf_hub_download", lambda *key: {("org/model", "config.json"): path}[key])
