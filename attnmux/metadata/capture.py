@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from attnmux.metadata.transaction import StepTransaction
 from attnmux.metadata.writes import check_reads
 
 Run = Callable[..., torch.Tensor | None]
+
+_NOT_THE_GRAPHS = "a graph's `run` must use the metadata that is its first argument, and no other"
 
 
 class Graph:
@@ -104,7 +106,7 @@ class CapturedModel:
         _check_tensors(inputs)
         self.graphs: dict[int, Graph] = {}
         self._metadata = metadata
-        self._run = run
+        self._run = partial(_run_without, metadata, run)
         self._per_row = per_row
         self._device = metadata.core.resources.device
         self._inputs = [allocate((most_tokens, *each.shape[1:]), each.dtype, self._device) for each in inputs]
@@ -179,6 +181,15 @@ def check_has_cache(metadata: object, owner: str) -> None:
     """Raises InvalidInputError unless this is metadata that graphs can be made from."""
     if not isinstance(metadata, AttentionMetadata) or metadata.kv_cache_manager is None:
         raise InvalidInputError(f"{owner} needs metadata with a kv_cache_manager")
+
+
+def _run_without(origin: AttentionMetadata, run: Run, *arguments: object) -> torch.Tensor | None:
+    """A model that still used the metadata that its graphs come from would run that one's last step, on its pages."""
+    call = partial(run, *arguments)
+    cross = cross_core(origin)
+    if cross is not None:
+        call = partial(cross.call_unprepared, _NOT_THE_GRAPHS, call)
+    return origin.core.call_unprepared(_NOT_THE_GRAPHS, call)
 
 
 def _check_tensors(inputs: Sequence[object]) -> None:

@@ -1,6 +1,7 @@
 """The state behind an `AttentionMetadata`, and the layers' only way to it: `metadata.core`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -24,6 +25,8 @@ from attnmux.parallel.stripes import stripes_of
 
 if TYPE_CHECKING:
     from attnmux.metadata.transaction import StepTransaction
+
+_Result = TypeVar("_Result")
 
 
 class MetadataCore:
@@ -181,6 +184,21 @@ class MetadataCore:
         """Makes every forward raise, with this reason, until the next step is loaded."""
         self._problem = problem
         self._step = None
+
+    def call_unprepared(self, problem: str, function: Callable[[], _Result]) -> _Result:
+        """Calls a function that must not use this metadata's step. Any use of it raises, with this reason."""
+        step = self._step
+        last = self.last
+        earlier_problem = self._problem
+        try:
+            self.invalidate(problem)
+            self.last = None
+            return function()
+        finally:
+            if self.last is None:  # Otherwise the function has loaded another step into the same buffers.
+                self.last = last
+                self._problem = earlier_problem
+                self._step = step
 
     def _plan_and_send(self, step: Step) -> Step:
         step.follow(self.last)

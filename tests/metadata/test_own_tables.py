@@ -1,5 +1,7 @@
 """An engine's own block tables: under `DecodeGraphs`, beside the manager's, and where they overwrite a row's past."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -50,6 +52,38 @@ def test_decode_graphs_take_the_callers_tables(backend):
             out = graphs.step(None, *inputs, kv_cache_params=engine.params(ids, kind(tables[ids])))
             assert_close(out, engine.expect(ids, [1] * len(ids), *inputs))
     assert engine.cache.stats().used_pages == 0
+
+
+@pytest.mark.parametrize("use", ["forward", "positions", "last_token_indices"])
+@pytest.mark.parametrize("any_batch", [True, False])
+def test_a_graphs_model_must_not_use_the_metadata_of_the_eager_steps(any_batch, use):
+    """That metadata still describes the last eager step, whose pages the model would overwrite."""
+    engine = OwnPages()
+    engine.run([0], [1], [[5]])
+
+    def run(graph_metadata, *qkv):
+        if use == "forward":
+            return engine.layer(*qkv, engine.metadata)
+        return getattr(engine.metadata, use)
+
+    inputs = engine.draw(1)
+    if any_batch:
+        step = partial(attnmux.StepGraphs(engine.metadata, run, inputs, [1]).step, None, [1])
+    else:
+        step = partial(DecodeGraphs(engine.metadata, run, inputs, [1]).step, None)
+    engine.refuses("its first argument", lambda: step(*inputs, kv_cache_params=engine.params([1], [[2]])))
+    assert_close(engine.layer(*inputs, engine.metadata), engine.expect([2], [1], *inputs))  # It is still prepared.
+
+
+def test_nor_may_it_use_their_cross_attention_metadata():
+    cross = make_metadata(make_cache(cache_type=CacheType.CROSS))
+    metadata = make_metadata(make_cache(), cross=cross)
+    with metadata.step([0], [1], seq_lens_kv=[3]):
+        pass
+    graphs = DecodeGraphs(metadata, lambda graph_metadata, x: x[cross.last_token_indices], [torch.zeros(1)], [1])
+    with pytest.raises(InvalidInputError, match="its first argument"):
+        graphs.step([0], torch.zeros(1))
+    assert metadata.kv_cache_manager.num_tokens(0) == 1
 
 
 def test_decode_graphs_can_follow_the_managers_tables_without_committing():
