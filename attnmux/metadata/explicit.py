@@ -1,5 +1,7 @@
 """`prepare()`: loads the batch that the caller has assigned. It never allocates pages, and commits nothing."""
 
+from collections.abc import Sized
+
 import numpy as np
 
 from attnmux.arrays import as_ints, check_type
@@ -39,6 +41,10 @@ def _load_assigned(core: MetadataCore) -> None:
     manager = core.manager
     params = batch.kv_cache_params
     check_type(params, "kv_cache_params", KVCacheParams)
+    if params is not None and params.use_cache is not True and isinstance(params.use_cache, Sized):
+        raise InvalidInputError(
+            f"the first field of KVCacheParams is use_cache, which must be True or False, got {params.use_cache!r:.80}"
+        )
     core.start_step()
     if batch.seq_lens is None:
         if manager is None or core.shape is None:
@@ -79,6 +85,8 @@ def _place_with_tables(core: MetadataCore, manager: KVCacheManager, rows: Rows, 
 
     if params.table_rows is not None or params.dummy_page is not None:
         raise InvalidInputError("table_rows and dummy_page describe block_ids_per_seq, which is missing")
+    if batch.request_ids is None:
+        raise InvalidInputError("prepare() needs block_ids_per_seq, or request_ids to use the manager's tables")
     requests = find_requests(manager, batch.request_ids, rows, known=True)
     place_in_cache(core, manager, rows, cached, batch, None)
     tables = manager.core.tables(requests, rows.count)

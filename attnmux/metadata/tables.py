@@ -1,5 +1,6 @@
 """The caller's own block tables, `block_ids_per_seq`. The manager's tables are `kvcache.views.RequestTables`."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -57,7 +58,7 @@ class GivenTables:
             return
 
         if isinstance(given, Sequence):
-            entries = _join_lists(given, table_rows, pages_needed, rows, page_size)
+            entries = _join_lists(given, table_rows, pages_needed, rows, page_size, num_pages)
         else:
             entries = _join_array(given, table_rows, pages_needed, rows, page_size)
         check_range(entries, f"a page id in {_NAME}", num_pages - 1)
@@ -91,11 +92,14 @@ def _read_table_rows(given: Any, table_rows: object, rows: Rows) -> Ints | None:
     """Checks that the table has the step's rows. Without `table_rows`, a graph's padding may have entries too."""
     is_array = isinstance(given, np.ndarray | torch.Tensor) and given.ndim > 0
     if not (is_array or isinstance(given, Sequence)):
-        raise InvalidInputError(f"{_NAME} must have {rows.num_real} rows like seq_lens, got {given!r:.80}")
+        raise InvalidInputError(f"{_NAME} must be a list of lists or a 2-D array, got {given!r:.80}")
     if table_rows is not None:
         return as_ints(table_rows, "table_rows", rows.num_real, len(given) - 1)
     if not rows.num_real <= len(given) <= rows.num_listed:
-        raise InvalidInputError(f"{_NAME} must have {rows.num_real} rows like seq_lens, got {len(given)} rows")
+        raise InvalidInputError(
+            f"{_NAME} must have {rows.num_real} rows like seq_lens, got {len(given)} rows; "
+            "for a table of all your requests, give table_rows"
+        )
     return None
 
 
@@ -144,12 +148,16 @@ def _join_array(given: Any, table_rows: Ints | None, pages_needed: Ints, rows: R
     return table[is_needed].astype(np.int64)
 
 
-def _join_lists(given: Sequence[Any], table_rows: Ints | None, pages_needed: Ints, rows: Rows, page_size: int) -> Ints:
+def _join_lists(
+    given: Sequence[Any], table_rows: Ints | None, pages_needed: Ints, rows: Rows, page_size: int, num_pages: int
+) -> Ints:
     """The pages that each row of ragged lists needs, joined. Plain lists are flattened in one pass."""
+    given = _sliceable(given)
     tables = given[: rows.num_real] if table_rows is None else [given[row] for row in table_rows.tolist()]
-    are_lists = set(map(type, tables)) <= {list}
-    if not are_lists and not all(isinstance(pages, Sequence) or getattr(pages, "ndim", 0) for pages in tables):
-        raise InvalidInputError(f"{_NAME} must have a list of pages for each row, got {given!r:.80}")
+    if not set(map(type, tables)) <= {list}:
+        if not all(isinstance(pages, Sequence) or getattr(pages, "ndim", 0) for pages in tables):
+            raise InvalidInputError(f"{_NAME} must have a list of pages for each row, got {given!r:.80}")
+        tables = list(map(_sliceable, tables))
     pages_given = list(map(len, tables))
     counts = pages_needed.tolist()
     if pages_given != counts:
@@ -160,7 +168,14 @@ def _join_lists(given: Sequence[Any], table_rows: Ints | None, pages_needed: Int
     if joined is not None:
         return joined
     name = f"a page id in {_NAME}"
-    return np.concatenate([as_ints(pages, name, count) for pages, count in zip(tables, counts, strict=True)])
+    checked = [as_ints(pages, name, count, num_pages - 1) for pages, count in zip(tables, counts, strict=True)]
+    return np.concatenate(checked)
+
+
+def _sliceable(values: Any) -> Any:
+    if isinstance(values, deque):
+        return list(values)
+    return values
 
 
 def _check_enough(pages_given: Ints | int, rows: Rows, page_size: int, remedy: str) -> None:

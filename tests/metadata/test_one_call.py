@@ -1,5 +1,7 @@
 """`prepare(...)`, the one call of an engine that keeps its own books."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -33,12 +35,13 @@ def test_lengths_that_only_equal_one_are_refused(seq_lens):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("kind", ["lists", "array", "tensor", "columns"])
+@pytest.mark.parametrize("kind", ["lists", "deques", "array", "tensor", "columns"])
 def test_a_step_picks_its_rows_of_a_persistent_table(backend, kind):
     bench = Bench(backend)
     tensor = torch.tensor(TABLE, dtype=torch.int32, device=bench.device)
     columns = torch.nn.functional.pad(tensor, (1, 3))[:, 1:4]
-    table = {"lists": TABLE, "array": np.array(TABLE), "tensor": tensor, "columns": columns}[kind]
+    deques = deque(map(deque, TABLE))
+    table = {"lists": TABLE, "deques": deques, "array": np.array(TABLE), "tensor": tensor, "columns": columns}[kind]
     for ids, lens, cached in ([3, 1], [20, 32], [0, 0]), ([1, 3], [1, 1], [32, 20]), ([3], [14], [21]):
         bench.metadata.prepare(lens, kv_cache_params=KVCacheParams(True, cached, table, table_rows=ids))
         check_forward(bench, ids, lens)
@@ -55,7 +58,13 @@ def test_a_step_picks_its_rows_of_a_persistent_table(backend, kind):
         ("dummy_page must be", KVCacheParams(True, [0], [[0]], dummy_page=64)),
         ("must hold 64-bit integers", KVCacheParams(True, [0], [[0.0]])),
         ("must hold 64-bit integers", KVCacheParams(True, [0], torch.zeros(1, 1))),
-        ("must be from 0", KVCacheParams(True, [0], [[-1]])),
+        ("must be from 0 to 63, got -1", KVCacheParams(True, [0], [[-1]])),
+        ("must be from 0 to 63, got 64", KVCacheParams(True, [0], deque([[64]]))),
+        ("must be a list of lists", KVCacheParams(True, [0], {0: [3]})),
+        ("give table_rows", KVCacheParams(True, [0], TABLE)),
+        ("needs block_ids_per_seq, or request_ids", KVCacheParams(True, [0])),
+        ("is use_cache", KVCacheParams([0], [[3]])),
+        ("is use_cache", KVCacheParams(np.zeros(1, int), [0])),
         ("must be a flat list", KVCacheParams(True, [0], [[[0]]])),
     ],
 )
