@@ -1,7 +1,9 @@
-"""How `make` gets torch on a Linux machine without a GPU. A script stands in for Python and its pip."""
+"""What `make` installs on Linux, above all without a GPU. A script stands in for Python and its pip."""
 
 import os
+import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -46,3 +48,21 @@ def test_a_failure_does_not_fall_back_to_the_cuda_build(install):
     result = install(INSTALL_STATUS="1")
     assert result.returncode == 1
     assert "Set TORCH_INDEX" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("make"), reason="needs make, on Linux")
+@pytest.mark.parametrize("is_cuda_build", [True, False])
+def test_the_triton_that_a_cuda_build_pins_is_left_alone(tmp_path, is_cuda_build):
+    folder = tmp_path / ".venv" / "bin"
+    folder.mkdir(parents=True)
+    for name in "python", "pip":
+        (folder / name).write_text(FAKE_PYTHON)
+        (folder / name).chmod(0o755)
+    for name in "Makefile", "pyproject.toml", "constraints.txt", ".ci":
+        (tmp_path / name).symlink_to(ROOT / name)
+    # The Makefile's question to Python fails for a CUDA build.
+    env = {"PATH": os.environ["PATH"], "TORCH_INDEX": "", "IMPORT_STATUS": str(int(is_cuda_build))}
+    command = ["make", "--silent", "setup", "GPU=0"]
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
+    assert "--editable" in result.stdout
+    assert ("triton==" in result.stdout) != is_cuda_build

@@ -1,13 +1,14 @@
 """What code that was written for TensorRT-LLM may do unchanged, and what docs/porting.md says is refused."""
 
 import enum
+from functools import partial
 
 import pytest
 import torch
 
 import attnmux
 from attnmux import CacheType, InvalidInputError
-from tests.helpers import make_cache, make_metadata
+from tests.helpers import Bench, make_cache, make_metadata
 
 
 def counts(metadata):
@@ -69,3 +70,46 @@ def test_fields_that_would_change_the_result_are_not_silently_ignored(name):
     with pytest.warns(UserWarning, match="reorder"):
         setattr(metadata, name, 2)
     assert getattr(metadata, name) == 2
+
+
+def test_tensorrt_llms_other_arguments_are_refused():
+    config = attnmux.KvCacheConfig(max_tokens=64)
+    shape = {"num_layers": 1, "num_kv_heads": 2, "head_dim": 8, "tokens_per_block": 4, "dtype": torch.float32}
+    with pytest.raises(TypeError, match="positional"):
+        attnmux.KVCacheManager(config, CacheType.SELF, *shape.values())
+
+    bench = Bench("VANILLA")
+    forward = partial(bench.layer, *bench.draw(2), bench.metadata)
+    takers = {
+        "num_heads": partial(attnmux.KVCacheManager, config, **shape),
+        "pp_size": attnmux.Mapping,
+        "enable_flash_mla": make_metadata,
+        "is_mla_enable": partial(attnmux.create_attention, "AUTO", 0, 2, 8),
+        "quant_algo": attnmux.QuantConfig,
+        "out_dtype": forward,
+        "mrope_config": forward,
+    }
+    with bench.metadata.step([0], [2]):
+        for name, taker in takers.items():
+            with pytest.raises((TypeError, InvalidInputError), match=name):
+                taker(**{name: 1})
+        packed = torch.tensor([[0b01], [0b11]], dtype=torch.int32)
+        with pytest.raises(InvalidInputError, match=r"must be torch\.bool"):
+            forward(attention_mask=attnmux.CustomAttentionMask.CUSTOM, attention_mask_data=packed)
+
+
+@pytest.mark.parametrize("name", ["AUTO", "VANILLA", "STAR"])
+def test_a_backend_says_that_it_applies_rope(name):
+    assert attnmux.get_attention_backend(name).support_fused_rope() is True
+
+
+def test_the_scales_are_read_once():
+    scale = torch.tensor([0.5, 2.0])
+    config = attnmux.QuantConfig("FP8", scale, scale[:1])
+    scale.fill_(9)
+    assert (config.k_scale, config.v_scale) == ((0.5, 2.0), 0.5)
+
+
+def test_neighbouring_ranks_divide_the_heads():
+    mappings = [attnmux.Mapping(6, rank, tp_size=2, cp_size=3, cp_config={"block_size": 4}) for rank in range(6)]
+    assert [(each.cp_rank, each.tp_rank) for each in mappings] == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]
