@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.quality import report
-from benchmarks.quality.passages import ASKED_KEYS, Probe, make_passage
+from benchmarks.quality.passages import ANIMALS, Probe, make_passage
 from benchmarks.quality.scoring import Setting, score
 from tests.integrations.transformers.models import eager_logits, greedy, tiny
 
@@ -21,11 +21,11 @@ class ByteTokenizer:
 
 def test_a_passage_has_its_prose_and_holds_every_key_that_is_asked_for():
     passage = make_passage(ByteTokenizer(), TEXT, 0, LENGTH, 6)
-    prose = re.sub(r"^Secret.*\n\n| The secret number of the \w+ is \d+\.", "", bytes(passage.context).decode())
+    prose = re.sub(r"^Secret.*\n\n| The number of the \w+ is #\d+\.", "", bytes(passage.context).decode())
     assert len(prose) == LENGTH
     assert prose + bytes(passage.continuation.question + passage.continuation.answer).decode() in TEXT
     assert len(passage.continuation.answer) == 6
-    assert len(passage.keys) == ASKED_KEYS
+    assert len(passage.keys) == len(ANIMALS)
     for key in passage.keys:
         assert bytes(key.question + key.answer).partition(b":")[2] + b"." in bytes(passage.context)
 

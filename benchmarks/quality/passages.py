@@ -3,23 +3,11 @@
 import random
 from typing import Any, NamedTuple
 
-ASKED_KEYS = 8
-# Each has a secret number. Those that are not asked for are further distractors.
-_THINGS = [
-    "garden",
-    "library",
-    "bridge",
-    "castle",
-    "market",
-    "forest",
-    "kitchen",
-    "station",
-    "museum",
-    "theatre",
-    "factory",
-    "school",
-]
-_OPENING = "Secret numbers are hidden in the text below. Remember them.\n\n"
+# Each has a number that is asked for, so the others' numbers are its distractors.
+ANIMALS = ["cat", "dog", "horse", "parrot", "goat", "hamster", "donkey", "turtle", "lizard", "pony", "duck", "sheep"]
+_OPENING = "Secrets are hidden in the text below. Remember them.\n\n"
+# After a bare space in place of the "#", SmolLM2 gets most first digits wrong even with dense attention.
+_STATEMENT = " The number of the {} is #"
 _CHARACTERS_PER_TOKEN = 8  # No prose comes near this.
 _DEEPEST = 0.95  # The end of a context stays prose, which the continuation follows.
 
@@ -45,25 +33,24 @@ def make_passage(tokenizer: Any, text: str, index: int, prose_length: int, score
 
     rng = random.Random(f"{prose_length} {index}")
     prose = encode(_excerpt(text, _CHARACTERS_PER_TOKEN * (prose_length + 1 + scored_tokens), rng))
-    things = rng.sample(_THINGS, len(_THINGS))
-    numbers = rng.sample(range(1000, 10000), len(things))
+    animals = rng.sample(ANIMALS, len(ANIMALS))
+    numbers = rng.sample(range(1000, 10000), len(animals))
     full_stop = encode(".")[0]
     sentence_ends = [place + 1 for place in range(prose_length) if prose[place] == full_stop]
 
     context = encode(_OPENING)
+    keys = []
     used = 0
-    for slot, (thing, number) in enumerate(zip(things, numbers, strict=True)):
-        depth = (slot + rng.random()) / len(things) * _DEEPEST
+    for slot, (animal, number) in enumerate(zip(animals, numbers, strict=True)):
+        depth = (slot + rng.random()) / len(animals) * _DEEPEST
         end = min(sentence_ends, key=lambda place: abs(place - depth * prose_length))
+        statement = _STATEMENT.format(animal)
         context += prose[used:end]
-        context += encode(f" The secret number of the {thing} is {number}.")
+        context += encode(f"{statement}{number}.")
+        keys.append(Probe(encode(f"\n\nAs the text said:{statement}"), encode(str(number))))
         used = end
     context += prose[used:prose_length]
 
-    keys = []
-    for slot in sorted(rng.sample(range(len(things)), ASKED_KEYS)):
-        question = f"\n\nAs the text said: The secret number of the {things[slot]} is "
-        keys.append(Probe(encode(question), encode(str(numbers[slot]))))
     following = prose[prose_length : prose_length + 1 + scored_tokens]
     return Passage(context, Probe(following[:1], following[1:]), keys)
 
