@@ -4,6 +4,7 @@ import numpy as np
 
 from attnmux.arrays import Bools
 from attnmux.configs.layer import AttentionInputType
+from attnmux.errors import InvalidInputError
 from attnmux.forward.segments import Group
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.rows import Rows
@@ -23,6 +24,16 @@ def of_phase(groups: list[Group], rows: Rows, params: PlanParams) -> list[Group]
         if part.segments.size:
             parts.append(part)
     return parts
+
+
+def check_all_rows_decode(rows: Rows, params: PlanParams) -> None:
+    """A graph of rows has only the decode phase, whose budget would hide keys from a prompt's last token."""
+    in_prompt = np.flatnonzero(~_decode_rows(rows, params)[: rows.num_real])
+    if len(in_prompt):
+        raise InvalidInputError(
+            f"prompt_lens shows that row {in_prompt[0]} is within its prompt, but a sparse layer decodes every row of "
+            "this graph: run the step eagerly, or in a graph that is sized by max_num_tokens"
+        )
 
 
 def _decode_rows(rows: Rows, params: PlanParams) -> Bools:

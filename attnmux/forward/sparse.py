@@ -14,7 +14,7 @@ from attnmux.errors import InvalidInputError
 from attnmux.forward.candidates import Tiles, cut_into_tiles, recent_pages, with_dense_ends
 from attnmux.forward.kernel import Inputs, InputsWithExtras, Operands
 from attnmux.forward.keys import PageLists
-from attnmux.forward.phases import of_phase
+from attnmux.forward.phases import check_all_rows_decode, of_phase
 from attnmux.forward.plan import Plan
 from attnmux.forward.segments import Group, Segments
 from attnmux.forward.sparse_stats import tallies_of
@@ -179,6 +179,8 @@ class SparsePlan(Plan):
         return [line for phase in self._active for line in phase.plan.explain()]
 
     def _plan_groups(self, groups: list[Group], step: Step) -> None:
+        if self.params.graph and not self.params.any_batch:
+            check_all_rows_decode(step.rows, self.params)
         active = []
         is_decode = np.zeros(self.num_tokens, bool)
         for phase in self._phases:

@@ -108,7 +108,7 @@ class StepGraphs:
                 `AttentionMetadata.prepare`. With it, the step neither allocates nor commits.
             num_contexts: How many leading rows are prompts or chunks of them.
             num_queries: How many rows after those are questions about a Star context.
-            prompt_lens: The whole length of each row's context, for Star attention.
+            prompt_lens: The whole length of each row's context, for Star and for sparse attention.
             position_ids: Positions for RoPE, as `[tokens]` or `[3, tokens]`.
             bidirectional_spans: For each row, `(start, end)` ranges of positions whose tokens see each other.
 

@@ -60,7 +60,7 @@ class AttentionMetadata(BatchCounts):
         num_contexts: How many leading rows are prompts or chunks of them. STAR and MLA need it.
         num_queries: How many rows after those are questions about a Star context.
         request_ids: Each row's request in the cache.
-        prompt_lens: The whole length of each row's context, for Star attention.
+        prompt_lens: The whole length of each row's context, for Star and for sparse attention.
         kv_cache_params: Each row's cached tokens, and optionally the caller's own block tables.
         position_ids: Positions for RoPE in place of the tokens' indices, as `[tokens]`, or `[3, tokens]` for mRoPE.
         bidirectional_spans: For each row, `(start, end)` ranges of positions whose tokens see each other both ways.
@@ -222,7 +222,7 @@ class AttentionMetadata(BatchCounts):
             seq_lens_kv: Each row's new keys. Giving it selects cross attention.
             num_contexts: How many leading rows are prompts or chunks of them.
             num_queries: How many rows after those are questions about a Star context.
-            prompt_lens: The whole length of each row's context, for Star attention.
+            prompt_lens: The whole length of each row's context, for Star and for sparse attention.
             position_ids: Positions for RoPE, as `[tokens]` or `[3, tokens]`.
             bidirectional_spans: For each row, `(start, end)` ranges of positions whose tokens see each other.
 
@@ -271,7 +271,7 @@ class AttentionMetadata(BatchCounts):
             seq_lens_kv: Each row's new cross-attention keys. With `cross`, or a CROSS cache, the default is none.
             num_contexts: How many leading rows are prompts or chunks of them.
             num_queries: How many rows after those are questions about a Star context.
-            prompt_lens: The whole length of each row's context, for Star attention.
+            prompt_lens: The whole length of each row's context, for Star and for sparse attention.
             position_ids: Positions for RoPE, as `[tokens]` or `[3, tokens]`.
             bidirectional_spans: For each row, `(start, end)` ranges of its request's positions whose tokens see each
                 other in both directions. Those outside the step are ignored, and the others must be fed whole.

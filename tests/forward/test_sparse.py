@@ -141,6 +141,19 @@ def test_a_decode_graph_is_sparse_and_a_graph_of_drafts_is_dense():
     assert_close(out, needles.dense(201, 204))
 
 
+@pytest.mark.parametrize("num_contexts", [None, 0])
+def test_a_decode_graph_refuses_a_prompt_s_last_token(num_contexts):
+    needles = Needles()
+    graph = needles.metadata.create_cuda_graph_metadata(3)
+    needles.feed({0: (0, 200), 1: (0, 200)})
+    (out,) = needles.feed({0: (200, 201)}, metadata=graph, prompt_lens=[200], num_contexts=num_contexts)
+    assert_close(out, needles.decode(200))
+    with pytest.raises(InvalidInputError, match="row 1 is within its prompt"):
+        needles.feed({0: (201, 202), 1: (200, 201)}, metadata=graph, prompt_lens=[200, 201], num_contexts=num_contexts)
+    assert_close(*needles.feed({1: (200, 201)}, prompt_lens=[201]), needles.dense(200, 201))
+    assert_close(*needles.feed({0: (201, 202)}, metadata=graph, prompt_lens=[200]), needles.decode(201))
+
+
 @pytest.mark.parametrize(
     "sparse",
     [SparseParams(decode_tokens=301), SparseParams(prefill_threshold=0), SparseParams(10**9, 1e-30, 1, 0)],
