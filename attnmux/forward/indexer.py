@@ -48,7 +48,8 @@ def select_keys(
 
     Raises:
         InvalidInputError: A shape, dtype or device is wrong, no step is prepared, or the layer has no indexer's keys.
-        UnsupportedError: The layer releases its pages, or the step is cross attention or is split across ranks.
+        UnsupportedError: The layer releases its pages or keeps the indexer's keys in int8, or the step is cross
+            attention, is split across ranks or has bidirectional spans.
     """
     if not isinstance(metadata, AttentionMetadata) or metadata.kv_cache_manager is None:
         raise InvalidInputError(f"select_keys needs metadata with a kv_cache_manager, got {metadata!r:.80}")
@@ -60,6 +61,8 @@ def select_keys(
     if layout.window is not None:
         raise UnsupportedError(f"an indexer scores all keys, but layer {layer_idx} keeps only {layout.window}")
     pool = layout.index_keys
+    if pool.dtype == torch.int8:
+        raise UnsupportedError("select_keys has no scale for an index_dtype of int8: give the cache a floating one")
     step = metadata.core.current_step(pool.device)
     _check_tensors(q, k, weights, step.rows.num_tokens, pool)
 
@@ -94,6 +97,8 @@ class _ScoredKeys(Planned):
         rows = step.rows
         if rows.cross or rows.shard or rows.stripes:
             raise UnsupportedError("an indexer takes neither cross attention nor a context that is split across ranks")
+        if rows.bidirectional is not None:
+            raise UnsupportedError("an indexer picks no key after a token's own, so it takes no bidirectional_spans")
         totals = zero_padded(rows.totals[: rows.num_real], rows.num_listed)
         self.max_keys = self._longest_possible if self._is_graph else int(totals.max(initial=0))
         if totals.max(initial=0) > self.max_keys:

@@ -20,11 +20,12 @@ COUNT = 6
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def make_metadata(device="cpu", **config):
+def make_metadata(device="cpu", index_dtype=None, **config):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     shape = {"num_layers": 2, "num_kv_heads": 1, "head_dim": 8, "tokens_per_block": 16}
     config = KvCacheConfig(max_tokens=512, **config)
-    cache = KVCacheManager(config, **shape, index_head_dim=[SIZE, None], dtype=dtype, device=device)
+    index = {"index_head_dim": [SIZE, None], "index_dtype": index_dtype}
+    cache = KVCacheManager(config, **shape, **index, dtype=dtype, device=device)
     return AttentionMetadata(max_num_requests=4, max_num_tokens=64, kv_cache_manager=cache)
 
 
@@ -115,4 +116,17 @@ def test_bad_input_is_refused_before_a_key_is_written():
 def test_a_layer_that_releases_its_pages_is_refused():
     metadata = make_metadata(max_attention_window=[32])
     with metadata.step([0], [3]), pytest.raises(UnsupportedError, match="keeps only"):
+        run(metadata, *Rows().step({0: 3})[0])
+
+
+def test_int8_keys_are_refused():
+    """Without a scale, every query and key below 1 would become 0."""
+    metadata = make_metadata(index_dtype=torch.int8)
+    with metadata.step([0], [3]), pytest.raises(UnsupportedError, match="int8"):
+        run(metadata, *Rows().step({0: 3})[0])
+
+
+def test_bidirectional_spans_are_refused():
+    metadata = make_metadata()
+    with metadata.step([0], [3], bidirectional_spans=[[(0, 3)]]), pytest.raises(UnsupportedError, match="spans"):
         run(metadata, *Rows().step({0: 3})[0])
