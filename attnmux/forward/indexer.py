@@ -13,6 +13,7 @@ from attnmux.forward.keys import PageLists
 from attnmux.forward.segments import Segments
 from attnmux.kvcache.manager import KVCacheManager
 from attnmux.kvcache.views import LayerLayout
+from attnmux.metadata.handles import METADATA_HANDLES
 from attnmux.metadata.metadata import AttentionMetadata
 from attnmux.metadata.params import PlanParams
 from attnmux.metadata.plans import Planned
@@ -32,7 +33,7 @@ def select_keys(
 
     A token scores its own key and the earlier ones of its row as `sum(weights[head] * relu(q[head] · key))`. Call this
     in every step, before the layer's `forward`. It reads nothing back, its scratch memory is bounded, and a CUDA graph
-    can hold it.
+    can hold it. To torch.compile it is one op, `attnmux::select_keys`.
 
     Args:
         q: The indexer's `[tokens, heads, size]` queries, already rotated. They are rounded to the cached keys' dtype.
@@ -51,6 +52,31 @@ def select_keys(
         UnsupportedError: The layer releases its pages or keeps the indexer's keys in int8, or the step is cross
             attention, is split across ranks or has bidirectional spans.
     """
+    if torch.compiler.is_compiling():
+        chosen: torch.Tensor = _as_op(metadata.core.handle, q.detach(), k.detach(), weights.detach(), layer_idx, count)
+        return chosen
+    return _select(q, k, weights, metadata, layer_idx, count)
+
+
+# The compiler must not trace the planning, which changes in every step. As in `tracing.py`, a declared write to the
+# metadata's handle stands for the write to the cache.
+@torch.library.custom_op("attnmux::select_keys", mutates_args=["metadata"], tags=[torch.Tag.cudagraph_unsafe])
+def _as_op(
+    metadata: torch.Tensor, q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, layer_idx: int, count: int
+) -> torch.Tensor:
+    return _select(q, k, weights, METADATA_HANDLES.find(metadata), layer_idx, count)
+
+
+@_as_op.register_fake
+def _shape_of_op(
+    metadata: torch.Tensor, q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, layer_idx: int, count: int
+) -> torch.Tensor:
+    return q.new_empty((q.shape[0], count), dtype=torch.int32)
+
+
+def _select(
+    q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, metadata: AttentionMetadata, layer_idx: int, count: int
+) -> torch.Tensor:
     if not isinstance(metadata, AttentionMetadata) or metadata.kv_cache_manager is None:
         raise InvalidInputError(f"select_keys needs metadata with a kv_cache_manager, got {metadata!r:.80}")
     manager = metadata.kv_cache_manager

@@ -88,6 +88,17 @@ def test_the_keys_follow_their_requests(device, graphs):
     check({1: 1, 2: 1})
 
 
+def test_it_compiles_as_one_op():
+    torch.manual_seed(0)
+    metadata = make_metadata()
+    rows = Rows()
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
+    for counts in ({0: 21, 1: 3}, {1: 1, 0: 1}, {1: 14, 0: 1}):
+        (q, k, weights), expected = rows.step(counts)
+        with metadata.step(list(counts), list(counts.values())):
+            assert compiled(metadata, q.requires_grad_(), k, weights).tolist() == expected
+
+
 def test_bad_input_is_refused_before_a_key_is_written():
     metadata = make_metadata()
     q, k, weights = Rows().step({0: 3})[0]
