@@ -25,6 +25,8 @@ _CACHE_DTYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
 # The keys of a request's notes.
 _OLD_WEIGHTS = "old_weights"  # It has keys or a picture's features from before a change of the weights.
 _BRANCHES = "branches"  # It has run a tree, of which no path was kept yet.
+_PROMPT_LEN = "prompt_len"
+_PROMPT_END = "prompt_end"  # Where the prompt counts as ending, since a rewind has dropped some of it.
 
 
 class Names(NamedTuple):
@@ -81,6 +83,20 @@ class ModelCache(KVCacheManager):
                 if cache.num_tokens(request_id) or holds_features(cache, request_id):
                     cache.core.notes(request_id)[_OLD_WEIGHTS] = 1
         self._weight_changes = weight_changes
+
+    def note_prompt(self, request_id: RequestId, length: int) -> None:
+        """Remembers the length of a request's whole prompt."""
+        self.core.notes(request_id)[_PROMPT_LEN] = length
+
+    def prompt_len(self, request_id: RequestId) -> int:
+        """The length of the announced prompt, or 0. Some kinds of RoPE rotate by it, even after a rewind."""
+        length: int = self.core.notes(request_id).get(_PROMPT_LEN, 0)
+        return length
+
+    def prompt_end(self, request_id: RequestId) -> int:
+        """The same for sparse layers, to which a rewind into the prompt makes it shorter."""
+        end: int = self.core.notes(request_id).get(_PROMPT_END, self.prompt_len(request_id))
+        return end
 
     def note_trees(self, trees: dict[RequestId, Bools]) -> None:
         """Takes the ancestries of the trees in a step that has succeeded."""
@@ -157,6 +173,8 @@ class ModelCache(KVCacheManager):
         """As on `KVCacheManager`."""
         self._settle_names()
         super().rewind(request_id, num_tokens)
+        if num_tokens:
+            self._end_prompt_early(request_id)
 
     def keep_path(self, request_id: RequestId, num_draft: int, accepted: IntsLike) -> None:
         """As on `KVCacheManager`, but after a tree it raises `InvalidInputError` unless `accepted` is a path of it."""
@@ -168,6 +186,8 @@ class ModelCache(KVCacheManager):
             branches.check_path(first_draft, as_ints(accepted, "accepted", high=max(num_draft - 1, 0)))
         super().keep_path(request_id, num_draft, accepted)
         self.core.notes(request_id).pop(_BRANCHES, None)
+        if len(accepted) < num_draft:
+            self._end_prompt_early(request_id)
 
     def free(self, request_id: RequestId) -> None:
         """As on `KVCacheManager`."""
@@ -199,6 +219,15 @@ class ModelCache(KVCacheManager):
         if _BRANCHES in notes and not notes[_BRANCHES].begin_before(self.num_tokens(request_id)):
             del notes[_BRANCHES]
         return notes.get(_BRANCHES)
+
+    def _end_prompt_early(self, request_id: RequestId) -> None:
+        """After tokens were dropped, the rest of the prompt may never come, so the next step must count as its last.
+
+        One token is left of it, because a caller may have dropped the last only to feed it again for its logits.
+        """
+        end = self.num_tokens(request_id) + 1
+        if end < self.prompt_end(request_id):
+            self.core.notes(request_id)[_PROMPT_END] = end
 
     def _update_prefixes(self) -> None:
         if self.config.enable_block_reuse:

@@ -29,9 +29,7 @@ _FRESH_PROMPT = 0  # It has several tokens, and nothing cached.
 _LATER_CHUNK = 1  # It has several tokens, which follow cached ones.
 _ONE_TOKEN = 2
 
-# The keys of a request's notes in the cache.
-_PROMPT_LEN = "prompt_len"
-_CONTEXT_CHECKSUM = "checksum"
+_CONTEXT_CHECKSUM = "checksum"  # The key of a request's note in the cache.
 
 _TREES_AND_MEDIA = "trees: a step that has them cannot also bring the tokens of a picture"
 
@@ -188,7 +186,7 @@ class Runner:
 
     def note_prompt(self, request_id: RequestId, length: int) -> None:
         """Remembers the length of a request's whole prompt, by which its later steps may be rotated."""
-        self.cache.core.notes(request_id)[_PROMPT_LEN] = length
+        self.cache.note_prompt(request_id, length)
 
     def note_context(self, request_id: RequestId, context: Ints) -> None:
         """The same for an ingested context. If ranks share it, each later step checks that they had the same one."""
@@ -285,7 +283,7 @@ class Runner:
         if self._is_star:
             keywords = {"num_contexts": 0, "num_queries": int(np.count_nonzero(rows.kinds != _ONE_TOKEN))}
         if self._tells_prompt_lens:
-            keywords["prompt_lens"] = self._prompt_lens(rows.batch)
+            keywords["prompt_lens"] = self._prompt_ends(rows.batch)
         if feed is not None and feed.spans is not None:
             keywords["bidirectional_spans"] = feed.spans
         return keywords
@@ -304,22 +302,23 @@ class Runner:
     def _cached_lengths(self, batch: TokenBatch) -> Ints:
         return self.cache.core.lengths(self.cache.core.find(batch.ids, known=False))
 
-    def _prompt_lens(self, batch: TokenBatch) -> Ints:
-        """The length of each row's announced prompt, or 0."""
-        return np.array([self.cache.core.notes(request_id).get(_PROMPT_LEN, 0) for request_id in batch.ids])
+    def _prompt_ends(self, batch: TokenBatch) -> Ints:
+        """Where each row's announced prompt ends for sparse layers, or 0."""
+        return np.array([self.cache.prompt_end(request_id) for request_id in batch.ids])
 
     def _unfinished_prompts(self, batch: TokenBatch) -> Ints | None:
         """The same, or None if the layers need not know because no row is within its prompt."""
         if not self._tells_prompt_lens:
             return None
-        prompt_lens = self._prompt_lens(batch)
+        prompt_lens = self._prompt_ends(batch)
         if (self._cached_lengths(batch) < prompt_lens).any():
             return prompt_lens
         return None
 
     def _row_lengths(self, rows: _Rows) -> list[RowLength]:
         """A row is rotated by its request's length after the step, or by that of its prompt if that is longer."""
-        whole_lengths = np.maximum(rows.cached + rows.batch.lens, self._prompt_lens(rows.batch))
+        prompt_lens = [self.cache.prompt_len(request_id) for request_id in rows.batch.ids]
+        whole_lengths = np.maximum(rows.cached + rows.batch.lens, prompt_lens)
         return list(map(RowLength, rows.batch.lens.tolist(), whole_lengths.tolist()))
 
     def _checksum(self, batch: TokenBatch) -> int:

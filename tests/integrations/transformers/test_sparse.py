@@ -54,6 +54,32 @@ def test_a_prompts_last_token_is_no_decode_step(cuda_graphs, graphs_on_cpu):
     assert_logits(logits[0], eager_logits(model, TOKENS)[-2])
 
 
+@pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "padded"])
+@pytest.mark.parametrize("method", ["rewind", "keep_path"])
+def test_a_rewind_into_the_prompt_ends_it(method, cuda_graphs, graphs_on_cpu):
+    with PagedModel(tiny("llama"), sparse=SPARSE, cuda_graphs=cuda_graphs, **PAGES) as paged:
+        paged.ingest({0: TOKENS[:200]})
+        if method == "rewind":
+            paged.rewind(0, 100)
+        else:
+            paged.keep_path(0, 101, [0])
+        keys_read(paged.cache, reset=True)
+        paged.step({0: TOKENS[300:305]})
+        assert keys_read(paged.cache, reset=True) == (1, None)
+        paged.step({0: TOKENS[305:306]})
+        assert keys_read(paged.cache) == (None, 4 / 27)
+
+
+@pytest.mark.parametrize("dropped", [1, 50])
+def test_a_token_that_is_fed_again_after_a_rewind_sees_everything(dropped):
+    model = tiny("llama")
+    with PagedModel(model, sparse=SparseParams(decode_tokens=16, recent_tokens=1), **PAGES) as paged:
+        paged.ingest({0: TOKENS[: 99 + dropped]})
+        paged.rewind(0, dropped)
+        logits = paged.step({0: TOKENS[99:100]})
+    assert_logits(logits, eager_logits(model, TOKENS[:100])[-1:])
+
+
 def test_ingest_computes_what_steps_do():
     model = tiny("llama")
     expected, _ = run(model, [(0, 256), (256, 399)])
