@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from attnmux import Mapping, star_partition
+from attnmux import star_partition
 from attnmux.arrays import Ints
 from attnmux.integrations.transformers.batches import TokenBatch
+from attnmux.integrations.transformers.options import Options
 from attnmux.integrations.transformers.runner import Runner
 from attnmux.kvcache.ids import RequestId
 
@@ -17,12 +18,13 @@ _Contexts = dict[RequestId, Ints]
 def ingest_contexts(
     runner: Runner,
     contexts: _Contexts,
-    mapping: Mapping | None,
+    options: Options,
     chunk_size: int,
     namespace: Any,
     progress: Callable[[int, int], object] | None,
 ) -> None:
     """Does the work of `PagedModel.ingest`: it computes this rank's share, or what follows a cached prefix."""
+    mapping = options.mapping
     remaining = {}
     is_split = mapping is not None and mapping.star is not None and mapping.cp_size > 1
     for request_id, context in contexts.items():
@@ -43,7 +45,7 @@ def ingest_contexts(
             ready = {request_id: contexts[request_id][start:] for request_id, start in cached.items()}
         for request_id, rest in ready.items():
             done += len(remaining.pop(request_id)) - len(rest)
-        for chunk in _chunked(ready, chunk_size):
+        for chunk in _chunked(ready, chunk_size, options.is_batch_invariant):
             runner.ingest(chunk, context_lens)
             done += len(chunk.tokens)
             if progress is not None:
@@ -53,7 +55,7 @@ def ingest_contexts(
         runner.note_context(request_id, context)
 
 
-def _chunked(contexts: _Contexts, chunk_size: int) -> Iterator[TokenBatch]:
+def _chunked(contexts: _Contexts, chunk_size: int, is_batch_invariant: bool) -> Iterator[TokenBatch]:
     """Packs contexts into steps of at most `chunk_size` tokens.
 
     An empty context still gets a row. Under Star, that is how a rank without a share learns the context's length.
@@ -61,6 +63,11 @@ def _chunked(contexts: _Contexts, chunk_size: int) -> Iterator[TokenBatch]:
     rows: dict[RequestId, Ints] = {}
     room = chunk_size
     for request_id, remaining in contexts.items():
+        # A sparse prefill's tiles start afresh in each chunk, so the other contexts must not decide where one is cut.
+        if is_batch_invariant and rows and len(remaining) > room:
+            yield _pack(rows)
+            rows = {}
+            room = chunk_size
         while True:
             rows[request_id] = remaining[:room]
             remaining = remaining[room:]

@@ -30,6 +30,11 @@ class Options(NamedTuple):
         return "sparse" in self.layer_options
 
     @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a request's results must not depend on the other requests."""
+        return bool(self.layer_options.get("batch_invariant"))
+
+    @property
     def spans_ranks(self) -> bool:
         """Whether several ranks share each context, under Star's rule or exactly."""
         return self.mapping is not None and self.mapping.cp_size > 1
@@ -65,6 +70,15 @@ def check_takes_trees(options: Options, model: Any, attachment: Attachment, larg
     if attachment.sites.has_local_layers and largest > 1 + options.cache_config.max_rewind_tokens:
         raise InvalidInputError(
             f"with windows or chunks, a tree of {largest} tokens needs max_draft_tokens={largest - 1} or more"
+        )
+
+
+def check_takes_rows_beside_trees(options: Options) -> None:
+    """Raises `UnsupportedError` unless a step with trees can also have rows that are none."""
+    if options.is_sparse and options.is_batch_invariant:
+        raise UnsupportedError(
+            "trees: their mask makes the step's other rows dense, which batch_invariant rules out for sparse layers; "
+            "give those rows a step of their own"
         )
 
 

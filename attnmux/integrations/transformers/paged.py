@@ -24,7 +24,12 @@ from attnmux.integrations.transformers.batches import (
     read_tokens,
 )
 from attnmux.integrations.transformers.contexts import ingest_contexts
-from attnmux.integrations.transformers.options import Options, check_options, check_takes_trees
+from attnmux.integrations.transformers.options import (
+    Options,
+    check_options,
+    check_takes_rows_beside_trees,
+    check_takes_trees,
+)
 from attnmux.integrations.transformers.passes import StepOutput
 from attnmux.integrations.transformers.probe import takes_audio
 from attnmux.integrations.transformers.requests import RequestMethods
@@ -198,6 +203,8 @@ class PagedModel(RequestMethods):
             ancestries = read_trees(trees, dict(zip(batch.ids, batch.lens.tolist(), strict=True)))
         if ancestries:
             check_takes_trees(self._options, self._model, self._attachment, max(map(len, ancestries.values())))
+            if len(ancestries) < len(batch.ids):
+                check_takes_rows_beside_trees(self._options)
         if hidden_layers is None:
             return runner.step(batch, Wanted(bool(all_logits)), ancestries).logits
         return runner.step(batch, Wanted(bool(all_logits), read_hidden_layers(hidden_layers)), ancestries)
@@ -231,7 +238,7 @@ class PagedModel(RequestMethods):
         batch = read_tokens(contexts, "contexts", self._vocab_size)
         self._check_new(batch.ids, "contexts")
         try:
-            ingest_contexts(runner, batch.by_request(), self.mapping, chunk_size, namespace, progress)
+            ingest_contexts(runner, batch.by_request(), self._options, chunk_size, namespace, progress)
         except BaseException:
             for request_id in batch.ids:
                 if request_id in runner.cache:

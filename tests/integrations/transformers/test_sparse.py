@@ -88,6 +88,24 @@ def test_ingest_computes_what_steps_do():
         assert_logits(paged.step({0: TOKENS[-1:]}), expected[1:])
 
 
+def test_with_batch_invariant_a_context_is_ingested_as_if_it_were_alone():
+    model = tiny("llama")
+
+    def answer(contexts):
+        with PagedModel(model, sparse=SPARSE, batch_invariant=True, **PAGES) as paged:
+            paged.ingest(contexts, chunk_size=128)
+            return paged.step({0: TOKENS[200:202]})
+
+    assert_logits(answer({1: TOKENS[:37], 0: TOKENS[:200], 2: TOKENS[:9]}), answer({0: TOKENS[:200]}))
+
+
+def test_with_batch_invariant_a_tree_cannot_make_another_row_dense():
+    with PagedModel(tiny("llama"), sparse=SPARSE, batch_invariant=True, **PAGES) as paged:
+        with pytest.raises(UnsupportedError, match="a step of their own"):
+            paged.step({0: [3], 1: [1, 2, 3]}, trees={1: [-1, 0, 0]})
+        paged.step({1: [1, 2, 3]}, trees={1: [-1, 0, 0]})
+
+
 def test_it_combines_with_star():
     model = tiny("llama")
     mapping = Mapping(cp_config={"block_size": 32})
