@@ -15,7 +15,8 @@ class SparseParams(Config):
             dense.
         prefill_threshold: A tile of a prompt's queries reads the pages whose estimated weight is at least this share
             of the best page's. None and 0 keep prefill dense.
-        recent_tokens: The latest tokens, rounded up to whole pages, that are always read, as the first page is.
+        recent_tokens: The latest pages that have room for so many tokens are always read, as the first page is. They
+            count a query's own page, however empty, and unless this is 1 they include the page before it.
         dense_prompt_tokens: How many tokens at the end of a prompt see every key.
 
     Raises:

@@ -79,4 +79,7 @@ def with_dense_ends(tiles: Tiles, rows: Rows, first_token: int, sparse: SparsePa
 
 def recent_pages(sparse: SparseParams, page_size: int) -> int:
     """Returns how many pages are always read, up to and including that of a tile's first query."""
-    return int(ceil_div(sparse.recent_tokens, page_size))
+    if sparse.recent_tokens == 1:
+        return 1
+    # A query may be the first token of its page, and with that page alone it would lose even the token before it.
+    return max(int(ceil_div(sparse.recent_tokens, page_size)), 2)

@@ -56,7 +56,7 @@ class PageChooser:
         self._tile_tokens = max(_TILE_QUERY_HEADS // (layer.heads // layer.kv_heads), 1)
         self._num_keys = len(stored_keys)
         self._num_pages = math.ceil(self._num_keys / page_size)
-        self._num_recent = math.ceil(sparse.recent_tokens / page_size)
+        self._num_recent = max(math.ceil(sparse.recent_tokens / page_size), min(sparse.recent_tokens, 2))
         has_head_scales = layer.quant is not None and isinstance(layer.quant.k_scale, tuple)
         self._noise = _NOISE_WITH_HEAD_SCALES if has_head_scales else _NOISE
 

@@ -20,7 +20,7 @@ def sparse_scenarios(full: bool) -> Iterator[Scenario]:
     yield replace(base, name="key-indices", layers=(by_key, by_page, replace(by_page, key_indices=3)))
     yield replace(base, name="key-indices-mla", layers=(replace(deepseek(16 if full else 2), key_indices=200),))
 
-    sparse = SparseParams(decode_tokens=96, prefill_threshold=0.97, recent_tokens=16, dense_prompt_tokens=8)
+    sparse = SparseParams(decode_tokens=96, prefill_threshold=0.97, recent_tokens=1, dense_prompt_tokens=8)
     layers = (Layer(8, 2, sparse=sparse, position=rotary(128)), Layer(8, 2, sparse=sparse))
     prompts = Step((Row(0, 400, "context"), Row(1, 47, "context")))
     mixed = Step((Row(0, 90, "context"), Row(1), Row(2)))

@@ -11,7 +11,7 @@ from tests.parallel.processes import run_in_processes
 
 PAGE = 16
 SIZE = 128
-SPARSE = SparseParams(decode_tokens=3 * PAGE, prefill_threshold=0.01, recent_tokens=PAGE, dense_prompt_tokens=40)
+SPARSE = SparseParams(decode_tokens=3 * PAGE, prefill_threshold=0.01, recent_tokens=1, dense_prompt_tokens=40)
 ON_A_GPU = [pytest.param("AUTO", marks=pytest.mark.gpu), pytest.param("TRITON", marks=pytest.mark.gpu)]
 STAR = attnmux.Mapping(cp_config={"block_size": 200, "cp_anchor_size": 40})
 
@@ -164,6 +164,20 @@ def test_a_budget_that_covers_the_row_and_a_threshold_of_0_are_dense(sparse):
     assert_close(*needles.feed({0: (300, 301)}), needles.dense(300, 301))
 
 
+def test_the_first_token_of_a_large_page_reads_the_tokens_before_it():
+    """All pages weigh the same, so the choice takes the earliest. Only the token before the query has a value."""
+    metadata = make_metadata(make_cache(1024, page=64, kv_heads=1, size=4, page_summaries=True))
+    layer = attnmux.VanillaAttention(0, 1, 4, sparse=SparseParams(decode_tokens=256))
+    zeros = torch.zeros(512, 4)
+    values = zeros.clone()
+    values[-1] = 1
+    with metadata.step([0], [512]):
+        layer(zeros, zeros, values, metadata)
+    with metadata.step([0], [1]):
+        out = layer(zeros[:1], zeros[:1], zeros[:1], metadata)
+    assert_close(out, torch.full((1, 4), 1 / (3 * 64 + 1)))
+
+
 def test_summaries_follow_a_fork_a_rewind_and_a_swap():
     needles = Needles(needles=(4, 5))
     needles.feed({0: (0, 67)})
@@ -222,7 +236,7 @@ def test_a_layer_that_reads_another_s_keys_chooses_by_that_layer_s_summaries():
 
 
 def test_the_share_of_keys_read():
-    needles = Needles(sparse=SparseParams(decode_tokens=3 * PAGE, recent_tokens=PAGE))
+    needles = Needles(sparse=SparseParams(decode_tokens=3 * PAGE, recent_tokens=1))
     needles.feed({0: (0, 191)})
     assert keys_read(needles.cache) == (None, None)
     needles.feed({0: (191, 192)})

@@ -10,7 +10,7 @@ from tests.integrations.transformers.models import assert_logits, eager_logits, 
 
 TOKENS = random_tokens(400)
 PAGES = {"max_tokens": 512, "tokens_per_block": 4}
-SPARSE = SparseParams(decode_tokens=16, prefill_threshold=0.9, recent_tokens=4, dense_prompt_tokens=8)
+SPARSE = SparseParams(decode_tokens=16, prefill_threshold=0.9, recent_tokens=1, dense_prompt_tokens=8)
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "padded"])
@@ -49,7 +49,7 @@ def test_both_phases_read_less_and_padding_changes_nothing(graphs_on_cpu):
 @pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "padded"])
 def test_a_prompts_last_token_is_no_decode_step(cuda_graphs, graphs_on_cpu):
     model = tiny("llama")
-    only_decode = SparseParams(decode_tokens=16, recent_tokens=4)
+    only_decode = SparseParams(decode_tokens=16, recent_tokens=1)
     logits, _ = run(model, [(0, 398), (398, 399)], only_decode, cuda_graphs=cuda_graphs)
     assert_logits(logits[0], eager_logits(model, TOKENS)[-2])
 
