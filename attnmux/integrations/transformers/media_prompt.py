@@ -112,7 +112,7 @@ def read_media_prompt(model: Any, attachment: Attachment, token_ids: Ints, media
 
 
 def _read_inputs(media: object, token_ids: Ints, model: Any) -> dict[str, Any]:
-    """Checks the processor's output for one prompt, and moves it to the model's device and dtype."""
+    """Checks the processor's output for one prompt, and moves it to the model's device."""
     if not isinstance(media, Mapping):
         raise InvalidInputError(f"media must be a dict of the processor's tensors, got {media!r:.80}")
     inputs = {}
@@ -126,11 +126,17 @@ def _read_inputs(media: object, token_ids: Ints, model: Any) -> dict[str, Any]:
             if not torch.as_tensor(value).all():
                 raise InvalidInputError("media has an attention_mask with padding: give it one prompt's tensors")
         elif isinstance(value, Tensor | np.ndarray):
-            tensor = torch.as_tensor(value)
-            inputs[name] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else tensor.dtype)
+            inputs[name] = _for_model(torch.as_tensor(value), model)
         else:
             inputs[name] = value
     return inputs
+
+
+def _for_model(tensor: Tensor, model: Any) -> Tensor:
+    """Features get the model's dtype. A flat tensor, such as each video's seconds per frame, must not be rounded."""
+    if tensor.is_floating_point() and tensor.ndim > 1:
+        return tensor.to(model.device, model.dtype)
+    return tensor.to(model.device)
 
 
 def _changed_keywords(

@@ -14,6 +14,9 @@ from tests.integrations.transformers.models import assert_logits, on_gpu, random
 from tests.integrations.transformers.vision_models import (
     IMAGE,
     PICTURE_TOKENS,
+    VIDEO,
+    VISION_END,
+    VISION_START,
     prompt_with,
     three_prompts,
     tiny_vision_model,
@@ -137,6 +140,26 @@ def test_the_processors_whole_output_is_taken_even_for_plain_text():
     reader.paged.admit(0, prompt.tokens, media=tensors)
     reader.feed(0, prompt, 0)
     assert reader.read(1, prompt) == 4
+
+
+def test_the_frames_of_a_video_keep_their_positions_in_bfloat16():
+    model = tiny_vision_model("qwen2_5_vl").bfloat16()
+    num_frames = 40
+    tokens = [5, VISION_START, *[VIDEO] * num_frames, VISION_END, 6]
+    ids = torch.tensor([tokens])
+    tensors = {
+        "pixel_values_videos": torch.ones(4 * num_frames, 12),
+        "video_grid_thw": torch.tensor([[num_frames, 2, 2]]),
+        "second_per_grid_ts": torch.tensor([2.3]),
+        "mm_token_type_ids": 2 * (ids == VIDEO).long(),
+    }
+    positions = []
+    model.get_decoder().rotary_emb.register_forward_pre_hook(lambda module, args: positions.append(args[1]))
+    model(ids, **tensors)
+    with PagedModel(model, max_tokens=64) as paged:
+        paged.admit(0, tokens, media=tensors)
+        paged.step({0: tokens})
+    assert positions[-1].tolist() == positions[0].tolist()
 
 
 def test_a_step_that_fails_inside_a_picture_changes_nothing():
