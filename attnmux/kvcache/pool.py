@@ -38,7 +38,8 @@ class PagePool:
         self.host: HostPool | None = None  # where evicted pages go, if anywhere
         self._free = np.arange(size - 1, -1, -1, dtype=np.int32)  # a stack, with the lowest page on top
         self._num_free = size
-        self._idle: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
+        # In the order of eviction, each with whether it is worth a place on the host.
+        self._idle: OrderedDict[int, bool] = OrderedDict()
         self._key_of: dict[int, bytes] = {}
         self._has_key = np.zeros(size, bool)
 
@@ -109,9 +110,10 @@ class PagePool:
         return None if self.host is None else self.host.pool.published.get(key)
 
     def evict_first(self, key: bytes) -> None:
-        """Makes the page with this key the next to be evicted, if there is one and it is idle."""
+        """Makes the page with this key the next to be evicted, and not to the host, if there is one and it is idle."""
         entry = self.published.get(key)
         if entry is not None and entry.page in self._idle:
+            self._idle[entry.page] = False
             self._idle.move_to_end(entry.page, last=False)
 
     def unpublish(self, first_proof: int) -> None:
@@ -155,15 +157,16 @@ class PagePool:
         freed = unheld[::-1]
         if self.published:
             has_key = self._has_key[freed]
-            self._idle.update(dict.fromkeys(freed[has_key].tolist()))
+            self._idle.update(dict.fromkeys(freed[has_key].tolist(), True))
             freed = freed[~has_key]
         self._free[self._num_free : self._num_free + len(freed)] = freed
         self._num_free += len(freed)
 
     def _evict(self, count: int) -> Ints:
-        pages = [self._idle.popitem(last=False)[0] for _ in range(count)]
+        is_worth_keeping = dict([self._idle.popitem(last=False) for _ in range(count)])
+        pages = list(is_worth_keeping)
         if self.host is not None:
-            self.host.keep(self.entries_of(pages))
+            self.host.keep(self.entries_of([page for page in pages if is_worth_keeping[page]]))
         for page in pages:
             del self.published[self._key_of.pop(page)]
         self._has_key[pages] = False
@@ -178,7 +181,7 @@ class PagePool:
         unheld = self.refs == 0
         is_idle = unheld & self._has_key
         still_idle = [page for page in self._idle if is_idle[page]]
-        self._idle = OrderedDict.fromkeys(still_idle + np.flatnonzero(is_idle).tolist())
+        self._idle = OrderedDict.fromkeys(still_idle + np.flatnonzero(is_idle).tolist(), True)
         free = np.flatnonzero(unheld & ~self._has_key)
         self._free[: len(free)] = free[::-1]
         self._num_free = len(free)

@@ -96,6 +96,22 @@ def test_snapshots_of_recurrent_state_come_back_too():
     cache.check_integrity()
 
 
+def test_decoding_does_not_push_the_snapshots_of_prompts_off_the_host():
+    cache = test_state.make_cache(max_tokens=256, max_state_slots=3, host_cache_size=250)
+    prompts = [[first, *test_state.PROMPT] for first in range(4)]
+    for prompt in prompts:
+        test_state.prefill(cache, 0, prompt)
+        cache.free(0)
+    test_state.prefill(cache, 0, [9])
+    for _ in range(80):
+        test_state.feed(cache, {0: [1]})
+        cache.record_tokens(0, [1])
+    cache.free(0)
+    assert [test_state.prefill(cache, 0, prompts[0]), cache.match_prefix([9] + [1] * 80)] == [12, 80]
+    assert [cache.match_prefix(prompt) for prompt in prompts] == [12] * 4
+    cache.check_integrity()
+
+
 def test_summaries_and_an_indexers_keys_come_back_with_their_page():
     config = attnmux.KvCacheConfig(max_tokens=16, enable_block_reuse=True, page_summaries=True, host_cache_size=10**4)
     shape = {"num_layers": 1, "num_kv_heads": 1, "head_dim": 3, "tokens_per_block": 4, "index_head_dim": 5}
