@@ -6,6 +6,7 @@ decoder. Whatever differs between the two calls is what the media bring. So noth
 
 import hashlib
 import inspect
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +68,7 @@ class MediaPrompt:
             tensors.append(self.positions[..., run.start : run.end])
         digest = hashlib.sha256()
         for tensor in tensors:
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(_as_bytes(tensor))
         return digest.digest()
 
 
@@ -109,6 +110,23 @@ def read_media_prompt(model: Any, attachment: Attachment, token_ids: Ints, media
         shift=0 if positions is None else _shift(positions, end),
         spans=spans,
     )
+
+
+def media_checksum(media: object) -> int:
+    """A checksum of all the tensors in a processor's output, however they are nested."""
+    if isinstance(media, Tensor | np.ndarray):
+        return zlib.crc32(_as_bytes(torch.as_tensor(media)))
+    if isinstance(media, Mapping):
+        return media_checksum([media[name] for name in sorted(media)])
+    if isinstance(media, list | tuple):
+        checksums = np.array([media_checksum(item) for item in media], np.int64)
+        return zlib.crc32(checksums.tobytes())
+    return 0
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    dense = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return dense.flatten().view(torch.uint8).numpy().data
 
 
 def _read_inputs(media: object, token_ids: Ints, model: Any) -> dict[str, Any]:

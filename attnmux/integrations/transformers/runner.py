@@ -18,6 +18,7 @@ from attnmux.integrations.transformers.fingerprint import Fingerprint
 from attnmux.integrations.transformers.graphs import MAX_ROWS, Graphs
 from attnmux.integrations.transformers.layers import Stack
 from attnmux.integrations.transformers.media import Feed, LookAhead, Media
+from attnmux.integrations.transformers.media_prompt import media_checksum
 from attnmux.integrations.transformers.options import Options
 from attnmux.integrations.transformers.passes import Pass, RowLength, StepOutput
 from attnmux.integrations.transformers.trees import Bools, TreeStep, chain
@@ -194,6 +195,12 @@ class Runner:
         if self._spans_ranks:
             self.cache.core.notes(request_id)[_CONTEXT_CHECKSUM] = zlib.crc32(context.tobytes())
 
+    def note_media(self, request_id: RequestId, media: object) -> None:
+        """If ranks share a request, has each of its steps check that they were given the same media."""
+        if self._spans_ranks:
+            # The inputs are compared, since the encoders' results may round differently on each device.
+            self.cache.core.notes(request_id)[_CONTEXT_CHECKSUM] = media_checksum(media)
+
     def _why_eager(self, options: Options) -> str | None:
         if not options.cuda_graphs:
             return "cuda_graphs=False"
@@ -322,7 +329,7 @@ class Runner:
         return list(map(RowLength, rows.batch.lens.tolist(), whole_lengths.tolist()))
 
     def _checksum(self, batch: TokenBatch) -> int:
-        """Covers the step's tokens and its requests' contexts, on which all ranks must agree."""
+        """Covers the step's tokens and its requests' contexts and media, on which all ranks must agree."""
         contexts = [self.cache.core.notes(request_id).get(_CONTEXT_CHECKSUM, 0) for request_id in batch.ids]
         return zlib.crc32(np.concatenate([batch.tokens, contexts]).tobytes())
 

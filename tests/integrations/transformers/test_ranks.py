@@ -9,10 +9,12 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from attnmux import InvalidInputError, Mapping, OutOfPagesError, SparseParams, UnsupportedError
+from attnmux.forward.ranks import RankMerge
 from attnmux.integrations.transformers import PagedModel, Sampled
 from attnmux.saving import StateFileError
 from tests.integrations.transformers.life_cycle import check_life_cycle
 from tests.integrations.transformers.models import assert_logits, eager_logits, random_tokens, tiny
+from tests.integrations.transformers.vision_models import prompt_with, tiny_vision_model
 
 TOKENS = random_tokens(100)
 
@@ -96,3 +98,17 @@ def test_one_to_four_processes(tmp_path):
 def test_what_exact_parallelism_refuses(family, options, error, message):
     with pytest.raises(error, match=message):
         PagedModel(tiny(family), max_tokens=64, mapping=exact(0, 2), **options)
+
+
+def test_the_ranks_compare_their_pictures(monkeypatch):
+    """The ranks take turns in one process, and the test reads what each would send."""
+    monkeypatch.setattr(RankMerge, "update", lambda *_: None)
+    model = tiny_vision_model("llava")
+    checksums = []
+    for rank, picture in enumerate([1, 1, 2]):
+        prompt = prompt_with("llava", [3], picture, [4])
+        with PagedModel(model, max_tokens=64, mapping=exact(rank, 3)) as paged:
+            paged.admit(0, prompt.tokens, media=prompt.media)
+            paged.step({0: prompt.tokens})
+            checksums.append(paged._runner._metadata.core.token_checksum)
+    assert checksums[0] == checksums[1] != checksums[2]
