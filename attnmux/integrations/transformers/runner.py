@@ -278,6 +278,8 @@ class Runner:
                 running.edit_decoder_inputs = feed.edit_decoder_inputs
                 running.shift_positions(feed.shifts)
             output = self._decode(running, rows.batch, kept.moved(rows.places))
+        if self._spans_ranks and not self._is_star:
+            self._add_to_checksums(rows.batch)
         if feed is not None:
             feed.finish()
         if ahead is not None:
@@ -332,6 +334,12 @@ class Runner:
         """Covers the step's tokens and its requests' contexts and media, on which all ranks must agree."""
         contexts = [self.cache.core.notes(request_id).get(_CONTEXT_CHECKSUM, 0) for request_id in batch.ids]
         return zlib.crc32(np.concatenate([batch.tokens, contexts]).tobytes())
+
+    def _add_to_checksums(self, batch: TokenBatch) -> None:
+        """Under exact parallelism every token is spread over the ranks, so all that a request was given is context."""
+        for request_id, tokens in batch.by_request().items():
+            notes = self.cache.core.notes(request_id)
+            notes[_CONTEXT_CHECKSUM] = zlib.crc32(tokens.tobytes(), notes.get(_CONTEXT_CHECKSUM, 0))
 
 
 def _sort(batch: TokenBatch, kinds: Ints, cached: Ints) -> _Rows:

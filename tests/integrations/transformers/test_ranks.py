@@ -100,15 +100,37 @@ def test_what_exact_parallelism_refuses(family, options, error, message):
         PagedModel(tiny(family), max_tokens=64, mapping=exact(0, 2), **options)
 
 
-def test_the_ranks_compare_their_pictures(monkeypatch):
-    """The ranks take turns in one process, and the test reads what each would send."""
+@pytest.fixture
+def checksum_of_step(monkeypatch):
+    """Lets the ranks take turns in one process. It gives a function that steps one, and says what that would send."""
     monkeypatch.setattr(RankMerge, "update", lambda *_: None)
+
+    def step(paged, tokens):
+        paged.step(tokens)
+        return paged._runner._metadata.core.token_checksum
+
+    return step
+
+
+def test_the_ranks_compare_the_earlier_steps_of_a_request(checksum_of_step, tmp_path):
+    model = tiny("llama")
+    checksums = []
+    for rank, saved in enumerate(["first", "first", "second"]):
+        with PagedModel(model, max_tokens=64, mapping=exact(rank, 3)) as paged:
+            paged.step({"first": TOKENS[:12], "second": TOKENS[12:24]})
+            paged.step({"first": [7], "second": [7]})
+            paged.save(saved, tmp_path / "share.safetensors")
+            paged.load("loaded", tmp_path / "share.safetensors")
+            checksums.append(checksum_of_step(paged, {"loaded": [8]}))
+    assert checksums[0] == checksums[1] != checksums[2]
+
+
+def test_the_ranks_compare_their_pictures(checksum_of_step):
     model = tiny_vision_model("llava")
     checksums = []
     for rank, picture in enumerate([1, 1, 2]):
         prompt = prompt_with("llava", [3], picture, [4])
         with PagedModel(model, max_tokens=64, mapping=exact(rank, 3)) as paged:
             paged.admit(0, prompt.tokens, media=prompt.media)
-            paged.step({0: prompt.tokens})
-            checksums.append(paged._runner._metadata.core.token_checksum)
+            checksums.append(checksum_of_step(paged, {0: prompt.tokens}))
     assert checksums[0] == checksums[1] != checksums[2]
