@@ -118,6 +118,17 @@ def test_what_cannot_be_split_is_refused_before_anything_changes():
     assert 0 not in cache
 
 
+def test_forks_can_run_out_of_pages_on_a_later_rank_alone():
+    answers = []
+    for rank in range(2):
+        cache = make_cache(32, mapping=mapping_of(rank, 2, block=16))
+        cache.extend(0, 16)
+        for child in range(1, 4):
+            cache.fork(0, child)
+        answers.append(cache.can_step([0, 1, 2, 3], [12] * 4))
+    assert answers == [True, False]
+
+
 def test_a_time_out_names_the_rank_that_is_missing():
     group = mock.Mock()
     group.get_group_store.return_value = store = dist.HashStore()
