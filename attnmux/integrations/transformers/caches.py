@@ -12,7 +12,7 @@ from attnmux.arrays import Ints, IntsLike, as_int, as_ints, indptr, ranges
 from attnmux.errors import InvalidInputError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.batches import TokenBatch
-from attnmux.integrations.transformers.media import holds_features
+from attnmux.integrations.transformers.media import holds_features, num_to_compute
 from attnmux.integrations.transformers.mixers import Mixer
 from attnmux.integrations.transformers.sites import Site
 from attnmux.integrations.transformers.trees import Bools, Branches
@@ -65,6 +65,7 @@ class ModelCache(KVCacheManager):
         self._weight_changes = weights.count_changes()
         self._late_names: Names | None = None
         self._has_trees = False  # Until a step has one, no step need look for them.
+        self._has_media = False  # Until a prompt has some, `can_step` need not look for them.
         self.cross_cache: KVCacheManager | None = None
 
     def with_cross_cache(self) -> list[KVCacheManager]:
@@ -140,7 +141,17 @@ class ModelCache(KVCacheManager):
     def admit(self, request_id: RequestId, token_ids: IntsLike, **options: Any) -> int:
         """As on `KVCacheManager`."""
         self._update_prefixes()
+        self._has_media |= "contents" in options
         return super().admit(request_id, token_ids, **options)
+
+    def can_step(self, request_ids: Sequence[RequestId], seq_lens: IntsLike) -> bool:
+        """As on `KVCacheManager`, but a chunk that cuts a bidirectional span needs room for all of that."""
+        if not self._has_media:
+            return super().can_step(request_ids, seq_lens)
+        ids = self.core.find(request_ids, known=False).ids
+        lens = as_ints(seq_lens, "seq_lens", len(ids)).tolist()
+        computed = [num_to_compute(self, request_id, count) for request_id, count in zip(ids, lens, strict=True)]
+        return super().can_step(ids, computed)
 
     def match_prefix(self, token_ids: IntsLike, **options: Any) -> int:
         """As on `KVCacheManager`."""

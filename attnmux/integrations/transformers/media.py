@@ -159,8 +159,7 @@ class Media:
 
     def num_given(self, request_id: RequestId) -> int:
         """How many tokens the caller has given a request. The cache lacks those of a span that is not finished."""
-        given: int = self._cache.core.notes(request_id).get(_GIVEN, 0)
-        return max(self._cache.num_tokens(request_id), given)
+        return _num_given(self._cache, request_id)
 
     def prepare_export(self, request_id: RequestId) -> None:
         """Raises `InvalidInputError` unless the cache holds all of a request's media, which an export needs."""
@@ -192,10 +191,10 @@ class Media:
             start = self.num_given(request_id)
             end = start + int(batch.lens[row])
             run_end = end
-            for span in prompt.spans:
-                if span.start < end < span.end:
-                    cut_spans.append(_CutSpan(request_id, span, end))
-                    run_end = span.end
+            span = prompt.span_cut_at(end)
+            if span is not None:
+                cut_spans.append(_CutSpan(request_id, span, end))
+                run_end = span.end
             if cached < start or end < run_end:
                 rows = rows or batch.by_request()
                 prompt_ids = prompt.token_ids
@@ -238,6 +237,23 @@ class Media:
 def holds_features(cache: KVCacheManager, request_id: RequestId) -> bool:
     """Whether a request has results of the model's encoders that are yet to become keys."""
     return _PROMPT in cache.core.notes(request_id)
+
+
+def num_to_compute(cache: KVCacheManager, request_id: RequestId, num_tokens: int) -> int:
+    """How many tokens a step computes for a request that brings so many; see `LookAhead`."""
+    prompt: MediaPrompt | None = cache.core.notes(request_id).get(_PROMPT)
+    if prompt is None or not num_tokens:
+        return num_tokens
+    end = _num_given(cache, request_id) + num_tokens
+    span = prompt.span_cut_at(end)
+    if span is not None:
+        end = span.end
+    return end - cache.num_tokens(request_id)
+
+
+def _num_given(cache: KVCacheManager, request_id: RequestId) -> int:
+    given: int = cache.core.notes(request_id).get(_GIVEN, 0)
+    return max(cache.num_tokens(request_id), given)
 
 
 def _drop_if_cached(cache: KVCacheManager, request_id: RequestId) -> bool:

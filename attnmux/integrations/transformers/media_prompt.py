@@ -54,6 +54,13 @@ class MediaPrompt:
         """Which of the media tokens are among the request's tokens from `start` up to `end`."""
         return slice(*self.media_tokens.searchsorted([start, end]).tolist())
 
+    def span_cut_at(self, position: int) -> Span | None:
+        """The span that has tokens on both sides of this position, if there is one."""
+        for span in self.spans:
+            if span.start < position < span.end:
+                return span
+        return None
+
     def contents(self) -> list[tuple[int, int, bytes]]:
         """For each run of media tokens, its start, its end and a digest of all that the decoder gets for it."""
         is_media = np.zeros(len(self.token_ids), bool)

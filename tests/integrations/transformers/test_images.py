@@ -174,6 +174,21 @@ def test_a_step_that_fails_inside_a_picture_changes_nothing():
     reader.feed(0, prompt, 4)
 
 
+@pytest.mark.parametrize("given", [0, INSIDE_THE_PICTURE])
+def test_can_step_counts_the_whole_of_a_picture_that_a_chunk_cuts(given):
+    reader = Reader("gemma3", max_tokens=16)
+    prompt = three_prompts("gemma3")[1]
+    reader.admit(0, prompt)
+    if given:
+        reader.feed(0, prompt, 0, given)
+    rows = {0: prompt.tokens[given : given + 4], 1: random_tokens(5)}
+    assert not reader.paged.cache.can_step([0, 1], [4, 5])
+    with pytest.raises(OutOfPagesError):
+        reader.paged.step(rows)
+    assert reader.paged.cache.can_step([0, 1], [4, 4])
+    reader.paged.step({**rows, 1: random_tokens(4)})
+
+
 def test_tokens_are_compared_with_the_prompt_without_a_prefix_cache():
     reader = Reader("llava", enable_block_reuse=False)
     prompt = three_prompts("llava")[1]
