@@ -21,7 +21,7 @@ from attnmux.kvcache.ids import RequestId
 _END = "media_end"  # where its media end
 _SHIFT = "media_shift"  # what is added to a later token's index to give its position
 _PROMPT = "media_prompt"  # its `MediaPrompt`, until the cache holds all of that
-_GIVEN = "media_given"  # how many tokens the caller had given when a span was last held back
+_GIVEN = "media_given"  # how many tokens the caller has given, if its last step held a span back
 
 
 class _Piece(NamedTuple):
@@ -88,7 +88,8 @@ class Feed:
         if pieces:
             self.edit_decoder_inputs = self._edit
         for piece in pieces:
-            spans = [span for span in piece.prompt.spans if piece.span.start <= span.start < piece.span.end]
+            # This includes a span that the cache was rewound into, so that the step refuses to go on from there.
+            spans = [span for span in piece.prompt.spans if span.start < piece.span.end and piece.span.start < span.end]
             if spans:
                 self.spans = self.spans or [[] for _ in rows.ids]
                 self.spans[rows.ids.index(piece.request_id)] = spans
@@ -96,6 +97,7 @@ class Feed:
     def finish(self) -> None:
         """Call it when the step has succeeded. It lets go of the media that the cache now holds."""
         for piece in self._pieces:
+            self._cache.core.notes(piece.request_id).pop(_GIVEN, None)  # `LookAhead.finish` then notes a new cut.
             _drop_if_cached(self._cache, piece.request_id)
 
     def _edit(self, keywords: dict[str, Any]) -> dict[str, Any]:

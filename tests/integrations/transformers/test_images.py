@@ -208,6 +208,20 @@ def test_a_rewind_stops_at_the_last_picture():
     reader.feed(0, prompt._replace(tokens=prompt.tokens[:12] + random_tokens(8, 9)), 12)
 
 
+def test_the_cache_itself_is_rewound_between_two_pictures():
+    reader = Reader("gemma3")
+    prompt = three_prompts("gemma3")[0]  # Its first picture has the tokens from 4 up to 13.
+    reader.admit(0, prompt)
+    reader.feed(0, prompt, 0, 6)
+    reader.feed(0, prompt, 6, 16)
+    reader.paged.cache.rewind(0, 8)
+    with pytest.raises(InvalidInputError, match="cut the bidirectional span"):
+        reader.feed(0, prompt, 8, 16)
+    reader.paged.cache.rewind(0, 4)
+    reader.feed(0, prompt, 4, 7)
+    reader.feed(0, prompt, 7)
+
+
 def test_a_pool_for_windows_keeps_what_an_unfinished_span_still_sees():
     reader = Reader("gemma3", max_window_tokens=128)
     prompt = three_prompts("gemma3")[0]
