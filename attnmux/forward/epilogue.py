@@ -25,6 +25,7 @@ class Epilogue:
         self._shape = shape
         self._writes_in_place = False
         self._head_factors = binding.head_scales.out_factors
+        self._batch_invariant = plan.params.batch_invariant
         self._rank_merge = None
         if binding.rank_merge is not None and binding.rank_merge.num_tokens:
             self._rank_merge = binding.rank_merge
@@ -71,7 +72,7 @@ class Epilogue:
         """Turns the kernels' result into the call's output and LSE. Ranks must agree on `tag`."""
         if lse is not None:
             if self._rank_merge is not None:
-                self._rank_merge.merge(out, lse, tag)
+                self._rank_merge.merge(out, lse, tag, self._batch_invariant)
             if self._sinks is not None:
                 lse = _add_sinks(out, lse, self._sinks)
         if self._head_factors is not None:

@@ -44,11 +44,12 @@ class RankMerge(Planned):
             lengths.append(rows.shard.context_lens)
         self._exchange.begin_step([each[first_query_row:last_row] for each in lengths])
 
-    def merge(self, out: torch.Tensor, lse: torch.Tensor, tag: int) -> None:
+    def merge(self, out: torch.Tensor, lse: torch.Tensor, tag: int, batch_invariant: bool) -> None:
         """Replaces this rank's results by those over all keys. `tag` is whatever else the ranks must agree on."""
         out = out[-self.num_tokens :]
         lse = lse[-self.num_tokens :]
-        if self._reduces:
+        # An all-reduce adds the ranks in an order that depends on the batch.
+        if self._reduces and not batch_invariant:
             self._exchange.reduce(out, lse, tag)
             return
         gathered = self._exchange.gather(out, lse, tag)

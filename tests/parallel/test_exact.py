@@ -245,6 +245,18 @@ def check_other_kinds_of_layer(mapping):
         assert_close(*outputs)
 
 
+def check_batch_invariance(mapping):
+    """Beside a long prompt, a decode row must not be merged in another order than alone."""
+    outputs = []
+    for ids, lens in ([0], [1]), ([0, 1], [1, 300]):
+        engine = Rank(mapping, layer={"batch_invariant": True})
+        engine.step([0], [40])
+        qkv = engine.draw(301)[: sum(lens)]
+        with engine.metadata.step(ids, lens):
+            outputs.append(engine.run(engine.metadata, qkv)[0])
+    assert torch.equal(*outputs)
+
+
 def on_the_cpu(rank, size):
     rope = attnmux.PositionalEmbeddingParams("rope_gpt_neox", attnmux.RopeParams(16))
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3], [0, 1, 2], [0])]
@@ -255,6 +267,7 @@ def on_the_cpu(rank, size):
     Rank(mapping_of(rank, size), layer={"pos_embd_params": attnmux.PositionalEmbeddingParams("alibi")}).converse()
     Rank(mapping_of(rank, size)).use_own_tables()
     check_other_kinds_of_layer(mapping_of(rank, size))
+    check_batch_invariance(mapping_of(rank, size))
     Rank(mapping_of(rank, size, tp_size=2, group=groups[rank % 2]), seed=rank % 2).converse()
     if rank < 3:
         Rank(mapping_of(rank, 3, block=1, group=groups[2]), "AUTO").converse()
