@@ -133,8 +133,9 @@ _agreements: weakref.WeakKeyDictionary[Any, _Agreement] = weakref.WeakKeyDiction
 
 
 def _agree_on_size(mapping: Mapping, size: int) -> None:
-    """Compares the size of the message through the group's store, whenever it changes. In steady decode it never does.
+    """Compares the size of the message through the group's store, whenever it changes.
 
+    In steady decode it changes only between layers of unequal sizes.
     On messages of unequal sizes Gloo aborts the process, and NCCL hangs or corrupts them.
     """
     group: Any = mapping.cp_group or dist.group.WORLD
