@@ -8,7 +8,7 @@ import torch
 from attnmux.arrays import Ints, indptr, ranges
 from attnmux.device import upload
 from attnmux.integrations.transformers.batches import TokenBatch, Wanted
-from attnmux.integrations.transformers.caches import ModelCache
+from attnmux.integrations.transformers.model_cache import ModelCache
 from attnmux.integrations.transformers.passes import StepOutput
 
 
