@@ -22,7 +22,7 @@ from attnmux import AttnmuxError, Mapping, SparseParams, star_partition
 from attnmux.integrations.transformers import PagedModel
 
 CONTEXT = 0  # the request's id
-SPARSE = SparseParams(decode_tokens=1024, prefill_threshold=0.02)
+SPARSE = SparseParams(decode_tokens=2048, prefill_threshold=0.02)
 
 
 def split_prompt(tokenizer: Any, document: str, question: str) -> tuple[list[int], list[int]]:
