@@ -22,7 +22,7 @@ from attnmux import AttnmuxError, Mapping, SparseParams, star_partition
 from attnmux.integrations.transformers import PagedModel
 
 CONTEXT = 0  # the request's id
-SPARSE = SparseParams(decode_tokens=2048, prefill_threshold=0.02)
+SPARSE = SparseParams(decode_tokens=2048)  # A prefill_threshold thins out the prefill too; see docs/sparse.md.
 
 
 def split_prompt(tokenizer: Any, document: str, question: str) -> tuple[list[int], list[int]]:
