@@ -44,7 +44,9 @@ def test_a_new_process_answers_from_the_kept_context(asking, tmp_path, monkeypat
 
 
 def test_sparse_attention_finds_the_answer(asking, monkeypatch, capsys):
-    sparse = long_context.SPARSE.model_copy(update={"decode_tokens": 112, "dense_prompt_tokens": 16})
+    sparse = long_context.SPARSE.model_copy(
+        update={"decode_tokens": 112, "prefill_threshold": 0.02, "dense_prompt_tokens": 16}
+    )
     monkeypatch.setattr(long_context, "SPARSE", sparse)
     monkeypatch.setattr(sys, "argv", [*asking[0], "--attention", "sparse"])
     long_context.main()
