@@ -156,7 +156,8 @@ def find_places(cache: CacheParts, record: int, description: StateDescription) -
     rows_by_group = []
     for group, hole in zip(ledger.groups, description.holes, strict=True):
         held_tokens = np.concatenate([np.arange(hole.start), np.arange(hole.end, stored.total)])
-        indices, offsets = np.divmod(stored.slots_of(held_tokens), ledger.page_size)
+        slots = stored.slots_of(held_tokens)
+        indices, offsets = np.divmod(slots, ledger.page_size)
         pages = group.pages_at(record, indices)
         rows_by_group.append(Rows(np.stack([pages, offsets]), storage.device))
 

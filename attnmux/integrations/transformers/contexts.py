@@ -32,7 +32,7 @@ def ingest_contexts(
             remaining[request_id] = context[star_partition(len(context), mapping).numpy()]
         else:
             remaining[request_id] = context[runner.cache.admit(request_id, context, namespace=namespace) :]
-            runner.note_prompt(request_id, len(context))
+            runner.cache.note_prompt(request_id, len(context))
     context_lens = {request_id: len(context) for request_id, context in contexts.items()}
     total = sum(map(len, remaining.values()))
     done = 0

@@ -309,7 +309,7 @@ class PagedModel(RequestMethods):
             runner.check_model()
             num_cached = runner.graphs.with_room(partial(runner.media.admit, request_id, token_ids, media, namespace))
             runner.note_media(request_id, media)
-        runner.note_prompt(request_id, len(token_ids))
+        runner.cache.note_prompt(request_id, len(token_ids))
         return num_cached
 
     def reset_prefix_cache(self) -> None:

@@ -185,13 +185,9 @@ class Runner:
             filling = Pass(self._decoder.walk(), zero, self._metadata, keep=zero[:0], fills_cross=True)
             filling.decode(self._model, zero, states)
 
-    def note_prompt(self, request_id: RequestId, length: int) -> None:
-        """Remembers the length of a request's whole prompt, by which its later steps may be rotated."""
-        self.cache.note_prompt(request_id, length)
-
     def note_context(self, request_id: RequestId, context: Ints) -> None:
-        """The same for an ingested context. If ranks share it, each later step checks that they had the same one."""
-        self.note_prompt(request_id, len(context))
+        """Remembers an ingested context's length. If ranks share it, later steps check that they had the same one."""
+        self.cache.note_prompt(request_id, len(context))
         if self._spans_ranks:
             self.cache.core.notes(request_id)[_CONTEXT_CHECKSUM] = zlib.crc32(context.tobytes())
 

@@ -66,7 +66,8 @@ class Branches:
 
     def __init__(self, ancestry: Bools, start: int) -> None:
         numbers = np.arange(1, len(ancestry) + 1)
-        parents = start + (np.tril(ancestry, -1) * numbers).max(1) - 1  # A parent is the latest ancestor.
+        ancestor_numbers = np.tril(ancestry, -1) * numbers
+        parents = start + ancestor_numbers.max(1) - 1  # A parent is the latest ancestor.
         # Only the tokens that do not follow the one before them have an entry.
         self._parents = {token: parent for token, parent in enumerate(parents.tolist(), start) if parent != token - 1}
 
