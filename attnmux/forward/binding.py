@@ -56,6 +56,7 @@ class Binding:
         head_scales: What makes up for those two, where the heads have scales of their own.
         needs_epilogue: Whether every call has work to do after its kernels, whatever its arguments.
         chooses_keys: Whether the call has `key_indices`, or the layer is sparse.
+        has_indexer: Whether the pages that the call writes hold an indexer's keys too.
         kernel_may_write: Whether the cache write may be left to a kernel that offers it.
         layout: Where the cache stores the layer's keys and values, or None without a cache.
         v_pool: The values that kernels read. In a latent cache they are the start of each entry.
@@ -73,6 +74,7 @@ class Binding:
     head_scales: HeadScales
     needs_epilogue: bool = False
     chooses_keys: bool = False
+    has_indexer: bool = False
     kernel_may_write: bool = False
     layout: LayerLayout | None = None
     v_pool: torch.Tensor | None = None
@@ -157,6 +159,7 @@ def _layout(layer: LayerSpec, manager: KVCacheManager) -> LayerLayout:
 def _bind_pools(binding: Binding, layer: LayerSpec, layout: LayerLayout) -> None:
     binding.layout = layout
     binding.summaries = layout.summaries
+    binding.has_indexer = layout.index_keys is not None and layer.kv_source_layer is None
     binding.kernel_may_write = layout.summaries is None and not binding.chooses_keys
     binding.v_pool = layout.k[..., : layer.v_head_dim] if layout.v is None else layout.v
     if layout.v is not None and layer.kv_source_layer is None:

@@ -97,6 +97,7 @@ def _select(
     scored.ensure(step)
     with torch.no_grad():
         write(None, Part(k.to(pool.dtype).contiguous()[:, None], pool=pool), None, None, step.slots[layout.group])
+        step.resources.log.index_serials[layer_idx] = step.serial
         lists = (scored.pages, scored.list_starts, scored.lengths)
         return top_keys(q.to(pool.dtype), weights, pool[:, :, 0], *lists, count, scored.max_keys)
 

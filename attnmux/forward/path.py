@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from attnmux.arrays import as_int
+from attnmux.errors import InvalidInputError
 from attnmux.forward import call_params
 from attnmux.forward.arguments import Arguments, as_key_indices, custom_mask, position_bias
 from attnmux.forward.binding import Binding, LayerSetup, bind
@@ -66,6 +67,8 @@ class ForwardPath:
             prefix.check(layer.layer_idx, binding.rule)
         if layer.kv_source_layer is not None and metadata.core.transaction is not None:
             check_source_has_written(layer, binding, step)
+        if binding.has_indexer and plan.num_keys:
+            _check_indexer_has_written(layer.layer_idx, metadata, step)
         mask = bias = epilogue = None
         if arguments.key_indices is not None:
             arguments.key_indices = as_key_indices(arguments.key_indices, plan, device)
@@ -183,3 +186,17 @@ class ForwardPath:
         slots = projections.unwritten_slots
         plan.run(Operands(q, projections.sink_q, projections.sink_q_pe, inputs, out, lse, out_scale, slots))
         return out, lse
+
+
+def _check_indexer_has_written(layer_idx: int, metadata: AttentionMetadata, step: Step) -> None:
+    """Refuses to cache tokens without their indexer's keys, since later steps would score whatever the slots held."""
+    manager = metadata.kv_cache_manager
+    if manager is None or layer_idx in manager.core.lent_index_layers:
+        return
+    serial = step.resources.log.index_serials.get(layer_idx)
+    may_be_replayed = metadata.core.shape is not None and serial is not None
+    if serial != step.serial and not may_be_replayed:
+        raise InvalidInputError(
+            f"layer {layer_idx} has an index_head_dim, so call select_keys before it in every step, also where the "
+            "rows are short enough to be read whole; or write the indexer's keys to get_index_buffers() yourself"
+        )

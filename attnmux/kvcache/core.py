@@ -37,6 +37,7 @@ class CacheCore:
         stripes: The tokens that this rank stores under exact context parallelism, and otherwise None.
         has_state: Whether the cache keeps recurrent state, for which each transaction then has slots.
         has_index_keys: Whether any layer keeps the keys of an indexer.
+        lent_index_layers: The layers whose indexer's keys the caller has asked for, and so may write by itself.
         rules_seen: By layer, the rules that `note_rule` has been given.
         pairing: This cache's side of `check_paired` and `pair`.
     """
@@ -50,6 +51,7 @@ class CacheCore:
         self.stripes = ledger.stripes
         self.has_state = ledger.states is not None
         self.has_index_keys = any(layer is not None and layer.index_keys is not None for layer in storage.layers)
+        self.lent_index_layers: set[int] = set()
         self.rules_seen: dict[int, set[Rule]] = {}
         self.pairing = Pairing(ledger)
         self._caller_owns_pages = False

@@ -71,6 +71,8 @@ class CacheReading:
     def get_index_buffers(self, layer_idx: int) -> torch.Tensor | None:
         """Returns the keys of a layer's indexer, or None if it has none.
 
+        From then on you are trusted to write them, so the layer no longer insists on `select_keys` in every step.
+
         Args:
             layer_idx: The layer.
 
@@ -80,6 +82,7 @@ class CacheReading:
         layout = self.core.layout(layer_idx)
         if layout is None:
             return None
+        self.core.lent_index_layers.add(layer_idx)
         return layout.index_keys
 
     def get_state_buffers(self, layer_idx: int) -> dict[str, torch.Tensor] | None:

@@ -15,12 +15,14 @@ class WriteLog:
         stamps: The witness of the writes that a graph has captured. It is None if nothing can be published, and under
             `DecodeGraphs` and `StepGraphs`, which report their replays themselves.
         graph_rows: The most rows, under a graph that takes any batch. A captured call covers however many come.
+        index_serials: By layer, the number of the last step in which `select_keys` stored its indexer's keys.
     """
 
     def __init__(self) -> None:
         self.serial = 0
         self.stamps: Stamps | None = None
         self.graph_rows: int | None = None
+        self.index_serials: dict[int, int] = {}
         self._writes: dict[tuple[int, int, int, int], Write] = {}
 
     def start_step(self) -> None:

@@ -11,6 +11,7 @@ from attnmux import (
     KVCacheManager,
     StepGraphs,
     UnsupportedError,
+    VanillaAttention,
     select_keys,
 )
 
@@ -122,6 +123,42 @@ def test_bad_input_is_refused_before_a_key_is_written():
         with pytest.raises(InvalidInputError, match="needs metadata with a kv_cache_manager"):
             select_keys(q, k, weights, None, 0, COUNT)
     assert not metadata.kv_cache_manager.get_index_buffers(0).any()
+
+
+def attend(metadata, q, layer_idx=0):
+    return VanillaAttention(layer_idx, 1, 8).forward(torch.ones(len(q), 24), None, None, metadata)
+
+
+class TestAStepThatSkipsTheIndexer:
+    @pytest.mark.parametrize("earlier_steps", [0, 1])
+    def test_it_is_refused_and_caches_nothing(self, earlier_steps):
+        metadata = make_metadata()
+        q, k, weights = Rows().step({0: 3})[0]
+        for _ in range(earlier_steps):
+            with metadata.step([0], [3]):
+                run(metadata, q, k, weights)
+                attend(metadata, q)
+        cache = metadata.kv_cache_manager
+        with pytest.raises(InvalidInputError, match="select_keys before it"), metadata.step([0], [3]):
+            attend(metadata, q)
+        assert cache.get_buffers(0)[:, 0].sum() == 8 * 3 * earlier_steps
+
+    def test_a_graph_without_it_is_refused(self):
+        metadata = make_metadata()
+        graphs = DecodeGraphs(metadata, attend, [torch.ones(1)], [4])
+        with pytest.raises(InvalidInputError, match="select_keys before it"):
+            graphs.step([0], torch.ones(1))
+
+    def test_a_layer_without_an_indexer_runs(self):
+        metadata = make_metadata()
+        with metadata.step([0], [3]):
+            assert attend(metadata, torch.ones(3), layer_idx=1).eq(1).all()
+
+    def test_a_caller_who_writes_the_keys_is_trusted(self):
+        metadata = make_metadata()
+        metadata.kv_cache_manager.get_index_buffers(0)[0, :3] = 1
+        with metadata.step([0], [3]):
+            assert attend(metadata, torch.ones(3)).eq(1).all()
 
 
 def test_a_layer_that_releases_its_pages_is_refused():

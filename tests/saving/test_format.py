@@ -54,6 +54,7 @@ def run_hybrid(cache, count, spans=None):
     last = attnmux.VanillaAttention(2, 2, 8, quant_config=scales, pos_embd_params=short_text)
     qkv = torch.arange(count * 48.0).view(count, 48) % 7
     totals = cache.get_state_buffers(1)["total"]
+    cache.get_index_buffers(0).zero_()
     metadata = make_metadata(cache)
     with metadata.step([0], [count], bidirectional_spans=spans):
         first(qkv, None, None, metadata, attention_sinks=torch.zeros(2))
