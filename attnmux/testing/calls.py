@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnmux import AttentionBackend, AttentionMetadata
+from attnmux.testing.recurrent import RecurrentLayer
 from attnmux.testing.spec import Layer
 
 LayerFactory: TypeAlias = Callable[..., AttentionBackend]
@@ -92,11 +93,18 @@ class LayerCall:
 
 
 class Graph:
-    """Captures `calls` once. A CPU has no graphs, so there a replay makes the calls again."""
+    """Captures `calls` and the recurrent layer once. A CPU has no graphs, so there a replay runs them again."""
 
-    def __init__(self, calls: Sequence[LayerCall], metadata: AttentionMetadata, device: torch.device) -> None:
+    def __init__(
+        self,
+        calls: Sequence[LayerCall],
+        recurrent: RecurrentLayer | None,
+        metadata: AttentionMetadata,
+        device: torch.device,
+    ) -> None:
         self.calls = calls
         self.metadata = metadata
+        self._recurrent = recurrent
         self._graph: torch.cuda.CUDAGraph | None = None
         if device.type != "cuda":
             self._results = self._run()
@@ -125,4 +133,6 @@ class Graph:
         torch.cuda.current_stream(device).wait_stream(stream)
 
     def _run(self) -> list[Result]:
+        if self._recurrent:
+            self._recurrent.advance(self.metadata)
         return [call(self.metadata) for call in self.calls]

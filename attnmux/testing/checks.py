@@ -83,6 +83,10 @@ class Checks:
         else:
             self._checks.append(_Check(where, "the cache does not hold the new keys and values", error))
 
+    def state(self, where: str, errs: Tensor) -> None:
+        """Checks that the recurrent layer has read the right states."""
+        self._checks.append(_Check(where, "a row's recurrent state is not its request's", errs))
+
     def verdict(self) -> float:
         """Returns the worst relative error of any output, or raises `ConformanceError` if any check failed."""
         errors: list[float] = torch.stack([check.error.double() for check in self._checks]).tolist()

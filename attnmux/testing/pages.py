@@ -1,6 +1,7 @@
 """A scenario's cache: shuffled pages, NaN wherever no token lives, and block tables of its own where it asks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attnmux import CacheType, KvCacheConfig, KVCacheManager, KVCacheParams, Mapping
+from attnmux import AttentionMetadata, CacheType, KvCacheConfig, KVCacheManager, KVCacheParams, Mapping
 from attnmux.arrays import Ints, ceil_div
 from attnmux.device import upload
+from attnmux.testing.recurrent import STATE_SHAPE, rewind_reach
 from attnmux.testing.spec import (
     Event,
     Fork,
@@ -40,6 +42,7 @@ class Demand(NamedTuple):
     """The most that a scenario ever asks of its cache and its metadata."""
 
     pages: int  # This counts a shared page once for each request.
+    requests: int
     longest_request: int
     rows: int
     tokens: int  # These are a step's, like the rows.
@@ -49,13 +52,21 @@ def peak_demand(scenario: Scenario) -> Demand:
     """Follows the requests' lengths through a scenario's events."""
     lengths: dict[int, int] = {}
     pages = 1
+    requests = 1
     longest = 1
     for event in scenario.events:
         follow_lengths(event, lengths)
         pages = max(pages, sum(ceil_div(length, scenario.page_size) for length in lengths.values()))
+        requests = max(requests, len(lengths))
         longest = max(longest, max(lengths.values(), default=0))
     batches = [event.rows for event in scenario.events if isinstance(event, Step)]
-    return Demand(pages, longest, max(map(len, batches), default=0), max(map(num_tokens, batches), default=0))
+    return Demand(
+        pages=pages,
+        requests=requests,
+        longest_request=longest,
+        rows=max(map(len, batches), default=0),
+        tokens=max(map(num_tokens, batches), default=0),
+    )
 
 
 class Changes(NamedTuple):
@@ -77,7 +88,7 @@ class Pages:
         num_pages = demand.pages + _SPARE_PAGES
         self.lengths: dict[int, int] = {}
         self.managed = scenario.tables == "manager"
-        self.cache = _build_cache(scenario, num_pages, demand.longest_request, mapping, device)
+        self.cache = _build_cache(scenario, num_pages, demand, mapping, device)
         self._scenario = scenario
         self._device = device
         self._page_size = scenario.page_size
@@ -112,12 +123,12 @@ class Pages:
                 self.cache.swap_in(request)
 
     def fill(self, request: int, histories: dict[int, Tensor]) -> None:
-        """Starts a request with the given entries for each layer."""
+        """Starts a request with the given entries for each layer. With recurrent state, a step has made the room."""
         tokens = len(next(iter(histories.values())))
-        if self.managed:
-            self.cache.extend(request, tokens)
-        else:
+        if not self.managed:
             self._grow_own_table(request, tokens)
+        elif not self._scenario.recurrent:
+            self.cache.extend(request, tokens)
         self.lengths[request] = tokens
         for layer, history in histories.items():
             slots = self._slots(request, layer, 0, tokens)
@@ -129,6 +140,15 @@ class Pages:
                 pool[self._index(slots[kept])] = part
         if self.cache.config.page_summaries:
             self.cache.refresh_summaries()
+
+    @contextmanager
+    def step_to_grow(self, requests: Sequence[int], tokens: list[int]) -> Iterator[AttentionMetadata]:
+        """A step apart from the scenario's own. A request with recurrent state can grow in no other way."""
+        metadata = AttentionMetadata(
+            max_num_requests=len(requests), max_num_tokens=sum(tokens), kv_cache_manager=self.cache
+        )
+        with metadata.step(requests, tokens):
+            yield metadata
 
     def own_params(self, rows: Sequence[Row], num_dummy_rows: int) -> KVCacheParams:
         """Makes room for the rows in this class's own tables, and gives these in the form that the scenario names."""
@@ -176,7 +196,11 @@ class Pages:
     def _shuffle_free_pages(self, num_pages: int, rng: np.random.Generator) -> None:
         """Gives each page to a request of its own, and frees these in a random order."""
         holders = min(num_pages, _MOST_SHUFFLED_PAGES)
-        self.cache.add_dummy_requests(range(holders), [1] * holders)
+        if self._scenario.recurrent:
+            with self.step_to_grow(range(holders), [1] * holders):
+                pass
+        else:
+            self.cache.add_dummy_requests(range(holders), [1] * holders)
         for holder in rng.permutation(holders).tolist():
             self.cache.free(holder)
 
@@ -241,18 +265,29 @@ class Pages:
 
 
 def _build_cache(
-    scenario: Scenario, num_pages: int, longest_request: int, mapping: Mapping, device: torch.device
+    scenario: Scenario, num_pages: int, demand: Demand, mapping: Mapping, device: torch.device
 ) -> KVCacheManager:
     first = scenario.first_layer
+    layers = scenario.layers
+    state_shapes = state_slots = None
+    reach = 0
+    if scenario.recurrent:
+        state_shapes = [*[None] * len(layers), STATE_SHAPE]
+        layers = (*layers, None)
+        reach = rewind_reach(scenario)
+        # Each request holds its latest states, and a step takes as many again. Shuffling holds a state for each page.
+        state_slots = max(2 * demand.requests * (reach + 1), num_pages)
     windows = sink_tokens = None
     if scenario.release_pages:
-        windows = tuple(layer.window if layer else None for layer in scenario.layers)
+        windows = tuple(layer.window if layer else None for layer in layers)
         sink_tokens = first.sink_tokens
     config = KvCacheConfig(
         max_tokens=num_pages * scenario.page_size,
         max_attention_window=windows,
         sink_token_length=sink_tokens,
         page_summaries=any(layer.sparse for layer in scenario.attention_layers.values()),
+        max_rewind_tokens=reach,
+        max_state_slots=state_slots,
     )
     if first.mla:
         cache_type = CacheType.SELFKONLY
@@ -260,18 +295,19 @@ def _build_cache(
         cache_type = CacheType.CROSS
     else:
         cache_type = CacheType.SELF
-    shapes = [layer.cache_shape if layer and layer.kv_source is None else None for layer in scenario.layers]
+    shapes = [layer.cache_shape if layer and layer.kv_source is None else None for layer in layers]
     value_sizes = [shape.value_size if shape else None for shape in shapes]
     return KVCacheManager(
         config,
         cache_type,
-        num_layers=len(scenario.layers),
+        num_layers=len(layers),
         num_kv_heads=[shape.kv_heads if shape else None for shape in shapes],
         head_dim=[shape.key_size if shape else None for shape in shapes],
         v_head_dim=None if first.mla else value_sizes,
         tokens_per_block=scenario.page_size,
         dtype=first.cache_dtype(scenario.dtype),
-        max_seq_len=max(longest_request, 1 + scenario.draft_tokens) if scenario.graph_batch else None,
+        max_seq_len=max(demand.longest_request, 1 + scenario.draft_tokens) if scenario.graph_batch else None,
         mapping=mapping,
         device=device,
+        state_shapes=state_shapes,
     )

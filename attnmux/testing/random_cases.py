@@ -46,7 +46,9 @@ def random_scenario(seed: int, space: Space = "all") -> Scenario:
     dice = Dice(seed, space)
     model = random_model(dice)
     scenario = _without_events(dice, model, seed)
-    return replace(scenario, events=_Traffic(dice, scenario, model.cross).events())
+    events = _Traffic(dice, scenario, model.cross).events()
+    may_be_recurrent = scenario.cached and scenario.tables == "manager" and not model.cross
+    return replace(scenario, events=events, recurrent=may_be_recurrent and dice.chance(0.25))
 
 
 def _without_events(dice: Dice, model: Model, seed: int) -> Scenario:

@@ -14,6 +14,7 @@ from attnmux.private_torch import delay_gpu
 from attnmux.testing.calls import Graph, LayerCall, LayerFactory, build_layers
 from attnmux.testing.checks import Checks
 from attnmux.testing.pages import Pages, peak_demand
+from attnmux.testing.recurrent import RecurrentLayer
 from attnmux.testing.reference import Inputs
 from attnmux.testing.script import Script, ScriptedEvent, ScriptedFill, ScriptedStep, Trial
 from attnmux.testing.spec import Row, Scenario, kind_order, num_tokens
@@ -61,8 +62,12 @@ class _Run:
         if scenario.cached:
             self._pages = Pages(scenario, mapping, device, np.random.default_rng(scenario.seed))
         demand = peak_demand(scenario)
+        max_rows = max(1, scenario.graph_batch or 0, demand.rows)
+        self._recurrent: RecurrentLayer | None = None
+        if self._pages and scenario.recurrent:
+            self._recurrent = RecurrentLayer(self._pages.cache, max_rows, np.random.default_rng(scenario.seed))
         self._metadata: AttentionMetadata = first.Metadata(
-            max_num_requests=max(1, scenario.graph_batch or 0, demand.rows),
+            max_num_requests=max_rows,
             max_num_tokens=max(1, scenario.padded_tokens, demand.tokens),
             kv_cache_manager=self._pages.cache if self._pages else None,
             mapping=mapping,
@@ -71,7 +76,7 @@ class _Run:
         self._graph_mask_size = scenario.padded_tokens * demand.longest_request
         self._graph: Graph | None = None
         if scenario.graph_batch and not scenario.late_capture:
-            self._graph = Graph(self._calls_of_padding(), self._graph_metadata, device)
+            self._graph = Graph(self._calls_of_padding(), self._recurrent, self._graph_metadata, device)
 
     def run(self) -> float:
         """Runs all the events, and gives the verdict."""
@@ -82,10 +87,19 @@ class _Run:
             if isinstance(event, ScriptedStep):
                 self._step(number, event)
             elif self._pages and isinstance(event, ScriptedFill):
-                self._pages.fill(event.request, event.histories)
+                self._fill(self._pages, event)
             elif self._pages and not isinstance(event, ScriptedFill):
                 self._pages.apply(event)
+                if self._recurrent:
+                    self._recurrent.apply(event)
         return self._checks.verdict()
+
+    def _fill(self, pages: Pages, event: ScriptedFill) -> None:
+        if self._recurrent:
+            with pages.step_to_grow([event.request], [event.tokens]) as metadata:
+                self._recurrent.begin(metadata, [Row(event.request, event.tokens)])
+                self._recurrent.advance(metadata)
+        pages.fill(event.request, event.histories)
 
     def _create_graph_metadata(self) -> AttentionMetadata:
         scenario = self._scenario
@@ -105,6 +119,10 @@ class _Run:
             delay_gpu(_DELAY_CYCLES)
         metadata = self._graph_metadata if step.is_replay else self._metadata
         with self._prepared(metadata, step, self._batch_fields(number, step)):
+            if self._recurrent:
+                self._recurrent.begin(metadata, step.rows)
+                if not step.is_replay:
+                    self._recurrent.advance(metadata)
             if step.is_replay or self._scenario.storing_layers != self._scenario.attention_layers:
                 self._attend(number, step, step.trials)
             else:
@@ -113,6 +131,8 @@ class _Run:
                     self._attend(number, step, [trial for trial in step.trials if trial.layer_idx == index])
         if self._pages:
             self._pages.commit(step.rows)
+        if self._recurrent:
+            self._checks.state(f"event {number}", self._recurrent.errs())
 
     def _batch_fields(self, number: int, step: ScriptedStep) -> dict[str, Any]:
         """The keywords that `step` and `prepare` have in common."""
@@ -175,7 +195,7 @@ class _Run:
         originals = [call.copy_tensors() for call in calls]
         if step.is_replay:
             if self._graph is None:
-                self._graph = Graph(calls, self._graph_metadata, self._device)
+                self._graph = Graph(calls, self._recurrent, self._graph_metadata, self._device)
             results = self._graph.replay(calls)
             calls = self._graph.calls
         else:

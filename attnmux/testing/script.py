@@ -39,6 +39,7 @@ class ScriptedFill(NamedTuple):
     """A new request, with its entries for each layer that has a cache."""
 
     request: int
+    tokens: int
     histories: dict[int, Tensor]
 
 
@@ -94,7 +95,7 @@ class Script:
         histories = {index: self.sources[index].history(event.tokens) for index in self._scenario.storing_layers}
         for index, history in histories.items():
             self._references[index].history[event.request] = history
-        return ScriptedFill(event.request, histories)
+        return ScriptedFill(event.request, event.tokens, histories)
 
     def _change_requests(self, event: Event) -> None:
         if not self._scenario.cached:  # Without a cache no request outlives its step.

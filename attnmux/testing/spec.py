@@ -261,6 +261,7 @@ class Scenario:
         one_call: Whether `prepare` is given the batch as keywords, in place of assigned fields.
         table_rows: Whether the runner's own block tables are scattered over one lasting table of many more rows.
         dummy_rows: Whether, with its own tables, it fills a decode graph with rows that all write to one dummy page.
+        recurrent: Whether a recurrent layer follows the others. That needs the manager's tables, and self attention.
     """
 
     name: str
@@ -286,6 +287,7 @@ class Scenario:
     one_call: bool = False
     table_rows: bool = False
     dummy_rows: bool = False
+    recurrent: bool = False
 
     @property
     def attention_layers(self) -> dict[int, Layer]:

@@ -3,9 +3,12 @@
 import pytest
 
 import attnmux
+from attnmux.kvcache.states import StateTable
 from attnmux.testing import Fill, Fork, Free, Reorder, Rewind, Step, Swap, fuzz, random_scenario
 from attnmux.testing.variants import needs_rare_kernel
 from tests.helpers import has_spans_in_contexts
+
+RECURRENT_SEEDS = [seed for seed in range(150) if random_scenario(seed, "tiny").recurrent]
 
 
 @pytest.mark.parametrize("backend", ["VANILLA", "STAR"])
@@ -18,6 +21,16 @@ def test_random_scenarios(backend):
 
 def test_random_scenarios_on_triton():
     assert fuzz.fuzz(range(4), ["TRITON"], "tiny") == {("TRITON", "passed"): 4}
+
+
+def test_random_scenarios_with_recurrent_state():
+    assert fuzz.fuzz(RECURRENT_SEEDS, ["VANILLA"], "tiny", "cpu") == {("VANILLA", "passed"): len(RECURRENT_SEEDS)}
+
+
+def test_a_rewind_that_leaves_the_state_as_it_was_is_found(monkeypatch, capsys):
+    monkeypatch.setattr(StateTable, "rewound", lambda table, record, count: table.histories[record].copy())
+    assert fuzz.fuzz(RECURRENT_SEEDS, ["VANILLA"], "tiny", "cpu")["VANILLA", "failed"]
+    assert "recurrent state is not its request's" in capsys.readouterr().out
 
 
 def test_a_seed_names_one_scenario_and_the_draws_vary():
