@@ -180,8 +180,10 @@ class PagePool:
         self._has_key[list(self._key_of)] = True
         unheld = self.refs == 0
         is_idle = unheld & self._has_key
-        still_idle = [page for page in self._idle if is_idle[page]]
-        self._idle = OrderedDict.fromkeys(still_idle + np.flatnonzero(is_idle).tolist(), True)
+        idle = OrderedDict((page, is_worth) for page, is_worth in self._idle.items() if is_idle[page])
+        for page in np.flatnonzero(is_idle).tolist():
+            idle.setdefault(page, True)
+        self._idle = idle
         free = np.flatnonzero(unheld & ~self._has_key)
         self._free[: len(free)] = free[::-1]
         self._num_free = len(free)

@@ -2,12 +2,14 @@
 
 import itertools
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import attnmux
 from attnmux.kvcache import host_memory
+from attnmux.kvcache.pool import PagePool
 from tests.helpers import BACKENDS, Bench, make_cache
 from tests.kvcache import test_state
 from tests.kvcache.interrupts import Interrupt, interrupt_after
@@ -110,6 +112,20 @@ def test_decoding_does_not_push_the_snapshots_of_prompts_off_the_host():
     assert [test_state.prefill(cache, 0, prompts[0]), cache.match_prefix([9] + [1] * 80)] == [12, 80]
     assert [cache.match_prefix(prompt) for prompt in prompts] == [12] * 4
     cache.check_integrity()
+
+
+def test_a_repair_after_an_interrupt_still_keeps_outdated_pages_off_the_host():
+    pool = PagePool(2)
+    pool.host = Mock()
+    pages = pool.take(2)
+    for key, page in zip([b"outdated", b"useful"], pages.tolist(), strict=True):
+        pool.publish(key, Mock(page=page))
+    pool.release(pages)
+    pool.evict_first(b"outdated")
+    pool.rebuild(held=pages[:0])
+    pool.take(2)
+    (kept,) = pool.host.keep.call_args.args
+    assert list(kept) == [b"useful"]
 
 
 def test_summaries_and_an_indexers_keys_come_back_with_their_page():
