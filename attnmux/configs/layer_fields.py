@@ -30,6 +30,19 @@ def layer_types_of(fields: Fields) -> list[str]:
     return []
 
 
+def stated_type_of(fields: Fields, layer_idx: int) -> str | None:
+    """One layer's type, or None if the configuration does not tell it."""
+    layer_types = layer_types_of(fields)
+    num_layers = len(layer_types) or fields.get("num_hidden_layers")
+    if isinstance(num_layers, int) and layer_idx >= num_layers:
+        raise InvalidInputError(f"layer_idx must be below the model's {num_layers} layers, got {layer_idx}")
+    if layer_types:
+        return layer_types[layer_idx]
+    if family_of(fields) == "gemma3":  # Its first files give only the period of the full layers.
+        return SLIDING if (layer_idx + 1) % _period(fields) else FULL
+    return None
+
+
 def list_layers(fields: Fields) -> list[ListedLayer]:
     """The model's layers. If the configuration does not tell them apart, one stands for all."""
     layer_types = layer_types_of(fields)
@@ -56,6 +69,13 @@ def fields_of_layer(fields: Fields, layer: ListedLayer) -> Fields:
     if layer.layer_idx is not None:
         result |= _fields_of_index(fields, layer.layer_idx)
     return result
+
+
+def _period(fields: Fields) -> int:
+    period = fields["sliding_window_pattern"]
+    if type(period) is not int or period < 1:
+        raise InvalidInputError(f"sliding_window_pattern must be a positive whole number, got {period!r:.80}")
+    return period
 
 
 def _fields_of_type(fields: Fields, layer_type: str | None) -> Fields:

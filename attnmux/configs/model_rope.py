@@ -11,10 +11,16 @@ import numpy as np
 
 from attnmux.configs.families import WITHOUT_ROPE, family_of, is_well_known, read_with_defaults
 from attnmux.configs.frequencies import axis_of_pair, frequencies
-from attnmux.configs.layer_fields import ListedLayer, fields_of_layer, layer_types_of, list_layers
+from attnmux.configs.layer_fields import ListedLayer, fields_of_layer, layer_types_of, list_layers, stated_type_of
 from attnmux.configs.observed import POSITIONS, Failure, Observation, ObservedLayer, observe, transformers_has
 from attnmux.configs.reader import Fields, load_config
-from attnmux.configs.rope_fields import check_top_level, rope_keywords, rope_section, sections_by_layer_type
+from attnmux.configs.rope_fields import (
+    check_one_section,
+    check_top_level,
+    rope_keywords,
+    rope_section,
+    sections_by_layer_type,
+)
 from attnmux.errors import InvalidInputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -23,7 +29,11 @@ if TYPE_CHECKING:
 _Rope = TypeVar("_Rope", bound="RopeParams")
 
 # Each of these says that a model has layers of several kinds, of which some may have no RoPE.
-_LAYER_PATTERNS = ("sliding_window_pattern", "hybrid_override_pattern", "hybrid_layer_pattern", "attn_layer_period")
+_LAYER_PATTERNS = (
+    *("sliding_window_pattern", "hybrid_override_pattern", "hybrid_layer_pattern", "attn_layer_period"),
+    *("attention_chunk_size", "global_attn_every_n_layers"),
+)
+_RECURRENT_TYPES = ("linear_attention", "mamba", "conv")
 
 
 def model_rope(
@@ -33,17 +43,20 @@ def model_rope(
     config = load_config(source)
     fields = read_with_defaults(config)
     family = family_of(fields)
-    if family in WITHOUT_ROPE or fields.get("alibi"):
+    if layer_idx is not None:
+        layer_type = _agreed_type(stated_type_of(fields, layer_idx), layer_type, layer_idx)
+    if family in WITHOUT_ROPE or fields.get("alibi") or layer_type in _RECURRENT_TYPES:
         _no_rope(fields, optional)
         return None
 
+    check_one_section(fields)
     is_unfamiliar = bool(family) and not is_well_known(fields)
     can_ask = is_unfamiliar and transformers_has(fields["model_type"])
     outcome = observe(config, three_axes=False) if can_ask else None
     observation = outcome if isinstance(outcome, Observation) else None
-    if layer_idx is not None:
-        layer_type = _type_of_layer(fields, observation, layer_idx) or layer_type
     layers = [] if observation is None else _chosen_layers(fields, observation, layer_type, layer_idx)
+    if layers and layer_idx is not None:
+        layer_type = layers[0].layer_type or layer_type
     rotates_nothing = observation is not None and not any(layer.rotates for layer in layers)
     if rotates_nothing and optional:
         return None
@@ -94,16 +107,10 @@ def _no_rope(fields: Fields, optional: bool) -> None:
         )
 
 
-def _type_of_layer(fields: Fields, observation: Observation | None, layer_idx: int) -> str | None:
-    layer_types = layer_types_of(fields)
-    num_layers = len(layer_types) or fields.get("num_hidden_layers")
-    if isinstance(num_layers, int) and layer_idx >= num_layers:
-        raise InvalidInputError(f"layer_idx must be below the model's {num_layers} layers, got {layer_idx}")
-    if observation is not None:
-        return next((layer.layer_type for layer in observation.layers if layer.index == layer_idx), None)
-    if layer_types:
-        return layer_types[layer_idx]
-    return None
+def _agreed_type(stated: str | None, given: str | None, layer_idx: int) -> str | None:
+    if stated and given and stated != given:
+        raise InvalidInputError(f"layer {layer_idx} is of type {stated!r}, not {given!r}: give layer_idx alone")
+    return stated or given
 
 
 def _chosen_layers(

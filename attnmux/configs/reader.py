@@ -80,9 +80,12 @@ def read_config(source: Any) -> Fields:
         InvalidInputError: The configuration cannot be loaded, or a field has the wrong type.
     """
     fields = _clean(load_config(source))
-    for name in TEXT_SECTIONS:
-        if name in fields:
-            fields |= read_config(as_mapping(fields.pop(name), name))
+    sections = [read_config(as_mapping(fields.pop(name), name)) for name in TEXT_SECTIONS if name in fields]
+    if any("model_type" in section for section in sections):
+        # The language model is then built from its section alone, and the outer sizes are those of other parts.
+        fields = {name: value for name, value in fields.items() if name == "dtype"}
+    for section in sections:
+        fields |= section
     return fields
 
 

@@ -138,6 +138,22 @@ def check_top_level(fields: Fields, accounted_for: Collection[str]) -> None:
         raise UnsupportedError(f"the configuration has fields that attnmux would ignore: {', '.join(sorted(unread))}")
 
 
+def check_one_section(fields: Fields) -> None:
+    """Refuses a `rope_scaling` beside `rope_parameters`, if the model then loses a field of the latter."""
+    scaling = fields.get("rope_scaling")
+    if not scaling or not family_of(fields):
+        return
+    lost = []
+    for name, value in fields.get("rope_parameters", {}).items():
+        if name != "rope_type" and name not in scaling and not isinstance(value, dict) and value != fields.get(name):
+            lost.append(name)
+    if lost:
+        raise UnsupportedError(
+            f"the configuration has a rope_scaling, for which Transformers drops rope_parameters with its "
+            f"{', '.join(lost)}; move the scaling into rope_parameters"
+        )
+
+
 def _whole_section(fields: Fields) -> Fields:
     """The section under its new name and under its old one, which wins as it does in Transformers."""
     return {**fields.get("rope_parameters", {}), **fields.get("rope_scaling", {})}

@@ -1,5 +1,6 @@
 """`RopeParams.from_config` where the fields alone would mislead: it must be right, or raise."""
 
+import copy
 import sys
 from types import SimpleNamespace
 
@@ -82,6 +83,47 @@ def test_llama_4_scout_has_equal_frequency_factors():
 def test_a_layers_index_gives_its_type_in_a_well_known_family():
     config = fields("gemma3_text", layer_types=LAYER_TYPES)
     assert [RopeParams.from_config(config, layer_idx=i).theta for i in range(4)] == [1e4, 1e4, 1e4, 5e4]
+
+
+def test_gemma_3s_first_files_give_a_layers_type_by_a_period():
+    for config in forms(fields("gemma3_text", sliding_window_pattern=2)):
+        assert [RopeParams.from_config(config, layer_idx=i).theta for i in range(4)] == [1e4, 5e4, 1e4, 5e4]
+    with pytest.raises(InvalidInputError, match="sliding_window_pattern must be"):
+        RopeParams.from_config(fields("gemma3_text", sliding_window_pattern=0), layer_idx=0)
+
+
+def test_an_index_and_a_type_must_agree():
+    config = fields("gemma3_text", layer_types=LAYER_TYPES)
+    assert RopeParams.from_config(config, "full_attention", layer_idx=3).theta == 5e4
+    with pytest.raises(InvalidInputError, match="layer 0 is of type 'sliding_attention'"):
+        RopeParams.from_config(config, "full_attention", layer_idx=0)
+
+
+def test_a_recurrent_layer_has_no_rope():
+    config = fields("lfm2", layer_types=["conv", "full_attention"] * 2)
+    ropes = [RopeParams.from_config(config, layer_idx=i, optional=True) for i in range(4)]
+    assert ropes == [None, RopeParams(64, 5e4)] * 2
+    with pytest.raises(InvalidInputError, match="no rotary embedding"):
+        RopeParams.from_config(config, "conv")
+
+
+@pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+@pytest.mark.parametrize(
+    "outer", [{"head_dim": 32}, {"rope_theta": 1e6}, {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}]
+)
+def test_a_language_model_takes_nothing_from_the_fields_around_it(outer):
+    text_config = {"model_type": "llama", **SIZES, "max_position_embeddings": 2048}
+    for config in forms({"model_type": "llava", **outer, "text_config": text_config}):
+        assert RopeParams.from_config(config) == RopeParams(64, 1e4, max_positions=2048)
+
+
+def test_a_scaling_that_costs_the_model_its_theta_is_refused():
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    config = {"model_type": "llama", **SIZES, "rope_parameters": {"rope_theta": 5e4}, "rope_scaling": scaling}
+    assert transformers.AutoConfig.for_model(**copy.deepcopy(config)).rope_parameters["rope_theta"] == 1e4
+    with pytest.raises(UnsupportedError, match="drops rope_parameters with its rope_theta"):
+        RopeParams.from_config(config)
+    assert RopeParams.from_config(config | {"rope_theta": 5e4}) == RopeParams(64, 5e4, "linear", 4.0)
 
 
 def test_a_default_that_the_file_omits_is_not_missed():
@@ -167,5 +209,7 @@ def test_without_transformers_only_a_model_of_like_layers_is_believed(monkeypatc
     for others in ({"layer_types": LAYER_TYPES}, {"sliding_window_pattern": "LLLG"}):
         with pytest.raises(UnsupportedError, match="several kinds of layer"):
             RopeParams.from_config(fields("exaone4", **others), "full_attention")
+    with pytest.raises(UnsupportedError, match="several kinds of layer"):
+        RopeParams.from_config(fields("llama4_text", attention_chunk_size=8192), layer_idx=3)
     with pytest.raises(UnsupportedError, match="no_rope_layers"):
         RopeParams.from_config(fields("smollm3", no_rope_layers=[1, 0, 1, 1]))

@@ -346,7 +346,7 @@ def test_each_layer_gets_the_rope_of_its_own_heads(name, expected, has_transform
 
 def test_a_recurrent_layer_is_not_given_the_others_rope():
     for choice in ({"layer_type": "linear_attention"}, {"layer_idx": 0}):
-        with pytest.raises(InvalidInputError, match="none of the model's attention layers"):
+        with pytest.raises(InvalidInputError, match="no rotary embedding in these layers"):
             RopeParams.from_config(shipped("qwen3.5"), **choice)
 
 
