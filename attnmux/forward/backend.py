@@ -1,5 +1,6 @@
 """`AttentionBackend`: the layer that users call, and the members through which a backend joins the shared path."""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, overload
 
@@ -11,7 +12,7 @@ from attnmux.forward import tracing
 from attnmux.forward.arguments import SHARED_NAMES, Arguments, describe
 from attnmux.forward.binding import LayerSetup
 from attnmux.forward.kernel import BatchKernel, Kernel
-from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec
+from attnmux.forward.layer import SPEC_ATTRIBUTES, LayerSpec, has_q_scaling
 from attnmux.forward.path import ForwardPath, Result
 from attnmux.forward.segments import Group
 from attnmux.metadata.metadata import AttentionMetadata
@@ -370,6 +371,8 @@ class AttentionBackend(LayerSpec):
         is_built = "_forward_path" in vars(self)
         if is_built and name in vars(self):
             raise InvalidInputError(f"{name} is fixed when the layer is built, since plans depend on it")
+        if is_built and name == "q_scaling" and not has_q_scaling(self, value):
+            warnings.warn("assigning q_scaling leaves the logits as they are: give it to the constructor", stacklevel=2)
         super().__setattr__(name, value)
         if is_built:  # A subclass may set its attributes after it has called this class's constructor.
             self._build_path()

@@ -156,6 +156,15 @@ def is_finite_number(value: object) -> TypeGuard[Real]:
         return False
 
 
+def has_q_scaling(layer: LayerSpec, value: object) -> bool:
+    """Returns whether the layer scales its logits as this `q_scaling` says. None says nothing."""
+    if value is None:
+        return True
+    return is_finite_number(value) and math.isclose(
+        layer.softmax_scale * float(value), _softmax_scale(layer, None, None)
+    )
+
+
 def _positive(value: object, name: str) -> float:
     if not is_finite_number(value) or float(value) <= 0:
         raise InvalidInputError(f"{name} must be a positive number, got {value!r:.80}")

@@ -134,6 +134,8 @@ def _header(manifest: str, tensors: dict[str, _StoredTensor], checksums: dict[st
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Gives a new file beside `path`, which takes its place once it is whole and on the disk."""
     path = path.resolve()  # A link keeps pointing at the file.
+    if not path.parent.is_dir():  # Otherwise the error would name the temporary file.
+        raise FileNotFoundError(f"cannot write {path}, since its folder does not exist")
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with temporary.open("xb") as file:

@@ -72,6 +72,14 @@ def test_fields_that_would_change_the_result_are_not_silently_ignored(name):
     assert getattr(metadata, name) == 2
 
 
+def test_a_q_scaling_that_comes_too_late_is_not_silently_ignored(recwarn):
+    layer = attnmux.VanillaAttention(0, 2, 8, q_scaling=2.0)
+    layer.q_scaling = 2.0  # A subclass may keep its argument.
+    assert not recwarn
+    with pytest.warns(UserWarning, match="give it to the constructor"):
+        attnmux.VanillaAttention(0, 2, 8).q_scaling = 2.0
+
+
 def test_tensorrt_llms_other_arguments_are_refused():
     config = attnmux.KvCacheConfig(max_tokens=64)
     shape = {"num_layers": 1, "num_kv_heads": 2, "head_dim": 8, "tokens_per_block": 4, "dtype": torch.float32}

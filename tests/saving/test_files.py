@@ -187,6 +187,11 @@ def test_a_save_that_fails_leaves_the_old_file(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent.state\.safetensors, since its folder"):
+        save_states(tmp_path / "absent" / "state.safetensors", {"request": computed_cache().export(0)})
+
+
 def test_a_save_keeps_a_link_and_the_files_permissions(path):
     path.chmod(0o600)
     link = path.with_name("link")
