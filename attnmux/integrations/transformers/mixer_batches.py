@@ -84,10 +84,10 @@ class _Piece(NamedTuple):
 
 
 def cut_rows(metadata: AttentionMetadata) -> MixerBatches:
-    """Cuts the step in progress. A step of one-token rows needs no upload, so a CUDA graph can hold it."""
+    """Cuts the step in progress. A step of decode rows needs no upload, so a CUDA graph can hold it."""
     slots = metadata.state_slots
     rows = metadata.core.latest_step().rows
-    if (rows.q_lens == 1).all():
+    if (rows.q_lens == 1).all() and rows.cached[: rows.num_real].all():
         return MixerBatches([MixerBatch(1, False, slots.read, slots.write)])
 
     checkpoints = slots.checkpoints()
@@ -101,8 +101,8 @@ def cut_rows(metadata: AttentionMetadata) -> MixerBatches:
         start = 0
         read = row
         for number_in_row, (end, write) in enumerate(ends[row].items()):
-            # A single token joins the decode rows, and reads a state of zeros if it is its request's first.
-            is_fresh = rows.cached[row] + start == 0 and end > 1
+            # Even a single first token stays apart from the decode rows, as a mixer need not start from zeros.
+            is_fresh = rows.cached[row] + start == 0
             piece = _Piece(int(rows.q_starts[row]) + start, read, write)
             pieces[_Kind(number_in_row, end - start, bool(is_fresh))].append(piece)
             start = end

@@ -142,7 +142,7 @@ def _as_mixer(model: Any, call: _Call) -> Mixer | None:
 
 
 def _check_decode(mixer: Mixer, call: _Call) -> None:
-    """A new request reads a state of zeros, and may get its tokens one at a time."""
+    """A request may get its tokens one at a time, and a graph's padding decodes from a state of zeros."""
     inputs = mixer.input_of((), call.arguments)
     outputs = mixer.run_token_by_token(inputs, mixer.zero_state(1, inputs.device)).outputs
     if not _agree(outputs, as_outputs(call.result)):

@@ -64,11 +64,11 @@ def test_a_decode_step_is_replayed_without_calling_the_mixers():
     tokens = random_tokens(12)
     expected = eager_logits(reference, tokens)
     with PagedModel(model, max_tokens=256) as paged:
-        paged.step({0: tokens[:5], 1: tokens[:2]})
-        paged.step({0: tokens[5:6], 1: tokens[2:3], 2: tokens[:1]})
+        paged.step({0: tokens[:5], 1: tokens[:2], 2: tokens[:1]})
+        paged.step({0: tokens[5:6], 1: tokens[2:3], 2: tokens[1:2]})
         shapes = record_inputs(mixers_of(paged)[0].module)
         for done in range(1, 6):
-            places = [5 + done, 2 + done, done]
+            places = [5 + done, 2 + done, 1 + done]
             assert_logits(paged.step({row: [tokens[place]] for row, place in enumerate(places)}), expected[places])
     assert shapes == []
 
@@ -96,7 +96,20 @@ def test_decode_rows_are_one_batch_wherever_they_stand():
         paged.step({0: [1, 2], 1: [3], 2: [4, 5, 6]})
         shapes = record_inputs(mixers_of(paged)[0].module)
         paged.step({0: [7], 3: [1, 2, 3], 1: [8], 4: [4, 5, 6], 5: [9], 2: [1, 2]})
-    assert sorted(shapes) == [(1, 2), (2, 3), (3, 1)]
+    assert sorted(shapes) == [(1, 1), (1, 2), (2, 1), (2, 3)]  # Request 5's only token is a prompt.
+
+
+@pytest.mark.parametrize("chunks", [[1, 1, 4], [4]])
+def test_a_mixer_that_does_not_start_from_zeros_takes_a_first_token_as_a_prompt(chunks, graphs_on_cpu):
+    """Zaya's first delayed value is a bias. Room for three drafts cuts a prompt of four into single tokens."""
+    model = tiny_model("zaya", attention_bias=True)
+    for name, weight in model.named_parameters():
+        if name.endswith("v_proj_delayed.bias"):
+            weight.data.normal_(std=0.02)
+    tokens = random_tokens(sum(chunks))
+    with PagedModel(model, max_tokens=128, max_draft_tokens=3) as paged:
+        logits = [paged.step({0: chunk.tolist()}, all_logits=True) for chunk in torch.tensor(tokens).split(chunks)]
+    assert_logits(torch.cat(logits), eager_logits(model, tokens))
 
 
 @pytest.mark.parametrize(("family", "resumes"), [(QWEN, True), ("falcon_h1", True), ("mamba", False), ("jamba", False)])
