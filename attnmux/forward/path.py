@@ -198,5 +198,5 @@ def _check_indexer_has_written(layer_idx: int, metadata: AttentionMetadata, step
     if serial != step.serial and not may_be_replayed:
         raise InvalidInputError(
             f"layer {layer_idx} has an index_head_dim, so call select_keys before it in every step, also where the "
-            "rows are short enough to be read whole; or write the indexer's keys to get_index_buffers() yourself"
+            "rows are short enough to be read whole; or take its get_index_buffers() first, to fill them yourself"
         )

@@ -60,8 +60,7 @@ class CacheCore:
         self._prefixes = prefixes
         self._max_seq_len = max_seq_len
         self._spans_ranks = mapping is not None and mapping.cp_size > 1
-        stored_layers = frozenset(index for index, layer in enumerate(storage.layers) if layer is not None)
-        self._publisher = Publisher(ledger, prefixes, stored_layers, mapping.star if mapping else None)
+        self._publisher = Publisher(ledger, prefixes, storage, mapping.star if mapping else None)
         self._shutdown_listeners: WeakKeyDictionary[object, Callable[[object], None]] = WeakKeyDictionary()
 
     @property
@@ -130,6 +129,7 @@ class CacheCore:
     def note_rule(self, layer_idx: int, rule: Rule) -> None:
         """Notes a rule that a layer follows here, once for each kind of call. An exported request names the rules."""
         self.rules_seen.setdefault(layer_idx, set()).add(rule)
+        self._publisher.note_layer(layer_idx)
 
     def check_replay(self, prefixes: list[ReusedPrefix]) -> None:
         """Checks the loaded ones among a step's prefixes after a graph has run, whose calls the host may not know.

@@ -95,6 +95,8 @@ def _describe(cache: CacheParts, record: int) -> StateDescription:
     state_ages = []
     if ledger.states is not None:
         state_ages = (ledger.states.histories[record] != ZERO_SLOT).nonzero()[0].tolist()
+        if num_tokens and 0 not in state_ages:
+            raise InvalidInputError("this request's last step skipped the recurrent layers: rewind its tokens first")
     return StateDescription(
         format=cache.format,
         num_tokens=num_tokens,

@@ -179,7 +179,8 @@ class StepReport(NamedTuple):
         num_contexts: How many leading rows are contexts. Under Star attention only those are published.
         shard: The rows' placement, if their contexts are split across ranks. Such a step publishes nothing.
         proof: Given if `writes` lists what a captured graph would write, and the host cannot see whether it ran.
-        skips_state: Whether the recurrent layers are known not to have run. Such a step publishes nothing.
+        skips_state: Whether the recurrent layers are known not to have run. Such a step keeps no state, and publishes
+            nothing.
     """
 
     writes: Sequence[tuple[int, Rule, int, int]] = ()

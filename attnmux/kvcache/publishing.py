@@ -1,8 +1,8 @@
 """Deciding from a step's report which of its tokens can be trusted, and recording their provenance.
 
-A row's new tokens are trusted if every layer that the cache stores wrote them, each under one rule that opts in, and if
-all of the request's earlier tokens are trusted and would be the same under those rules. Its bidirectional
-spans must also be the ones that the request was admitted with.
+A row's new tokens are trusted if every layer that shapes the cache ran on them, each under one rule that opts in, and
+if all of the request's earlier tokens are trusted and would be the same under those rules. Its bidirectional spans
+must also be the ones that the request was admitted with.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from attnmux.kvcache.ledger import Ledger
 from attnmux.kvcache.prefix import PrefixIndex
 from attnmux.kvcache.prompt import Span
 from attnmux.kvcache.provenance import Provenance, Rule, StepReport, agreed_length
+from attnmux.kvcache.storage import Storage
 from attnmux.parallel.mapping import StarConfig
 
 
@@ -52,17 +53,25 @@ class Publisher:
     Args:
         ledger: The cache's records.
         prefixes: Its prefix index.
-        layers: The indices of the layers that it stores.
+        storage: Its memory.
         star: The Star sizes of its mapping. Only pages that were written with these are published.
     """
 
-    def __init__(self, ledger: Ledger, prefixes: PrefixIndex, layers: frozenset[int], star: StarConfig | None) -> None:
+    def __init__(self, ledger: Ledger, prefixes: PrefixIndex, storage: Storage, star: StarConfig | None) -> None:
         self._ledger = ledger
         self._prefixes = prefixes
-        self._layers = layers
+        # The layers that must run: those that store keys, and the readers that `note_layer` adds.
+        self._layers = frozenset(index for index, layer in enumerate(storage.layers) if layer is not None)
+        self._last_layer = storage.last_stored_layer
         self._star = star
         self._last_writes: list[tuple[int, Rule, int, int]] | None = None
         self._last_judged: list[_JudgedRows] = []
+
+    def note_layer(self, layer_idx: int) -> None:
+        """Learns of a layer when it first runs. One that reads another's pages shapes only the layers after it."""
+        if layer_idx <= self._last_layer and layer_idx not in self._layers:
+            self._last_writes = None
+            self._layers |= {layer_idx}
 
     def check_spans(self, records: Ints, spans: dict[int, list[Span]]) -> None:
         """Raises InvalidInputError if a row's reused prefix was computed without one of the spans that it now has."""
@@ -162,10 +171,9 @@ class Publisher:
 @lru_cache(maxsize=256)
 def _verdict(calls: frozenset[tuple[int, Rule]], layers: frozenset[int], star: StarConfig | None) -> _Verdict | None:
     """Judges the distinct pairs of a layer and a rule that wrote some rows. None means that they cannot be trusted."""
-    # A layer that reads another's pages shapes only the layers after it.
-    calls = frozenset((layer, rule) for layer, rule in calls if layer <= max(layers))
+    calls = frozenset((layer, rule) for layer, rule in calls if layer in layers)
     rules = dict(calls)
-    if not rules.keys() >= layers:  # A layer was skipped, so its part of the pages holds someone else's keys.
+    if not rules.keys() >= layers:  # A skipped layer leaves someone else's keys, or misleads the layers after it.
         return None
     if len(rules) < len(calls):  # A layer ran under two rules, and the next may have been fed by either.
         return None

@@ -146,7 +146,7 @@ def _shortening(ledger: Ledger, record: int, count: int) -> Callable[[], None]:
 
 def _state_is_gone(count: int, reach: int) -> InvalidInputError:
     if count > reach:
-        cause = f"KvCacheConfig.max_rewind_tokens is {reach}"
+        cause = f"KvCacheConfig.max_rewind_tokens is {reach} (PagedModel sets it to max_draft_tokens)"
     else:
         cause = "it lies before a prefix hit or an earlier rewind's reach, or in a step that wrote no checkpoints()"
     return InvalidInputError(f"the recurrent state from {count} tokens ago is not kept: {cause}")

@@ -18,7 +18,7 @@ class StateStep:
         num_needed: The slots that `begin` takes: for each row, one for each new state that a rewind may return to.
         read: After `begin`, the slot that holds each row's state before the step.
         write: After `begin`, the slot that must get each row's state after the step.
-        was_asked_for: Whether anyone has asked for those slots. If not, no recurrent layer has run outside a graph.
+        was_asked_for: Whether `ask` was called. If not, no recurrent layer has run.
     """
 
     read: Ints
@@ -36,6 +36,7 @@ class StateStep:
         self._is_new = self._tokens_seen > 0
         self.num_needed = int(np.count_nonzero(self._is_new))
         self._checkpoints: list[Checkpoint] | None = None
+        self._rows_without_state: list[int] = []
 
     def begin(self, records: Ints) -> None:
         """Takes the slots, which the caller has checked are there."""
@@ -46,6 +47,20 @@ class StateStep:
         self._histories[self._is_new] = table.taken[self]
         self.read = table.histories[records, 0]
         self.write = np.where(self._is_new[:, 0], self._histories[:, 0], SCRATCH_SLOT)
+        self._rows_without_state = ((self.read == ZERO_SLOT) & (self._cached > 0)).nonzero()[0].tolist()
+
+    def ask(self) -> None:
+        """Notes that recurrent layers run in this step.
+
+        Raises:
+            InvalidInputError: A row has tokens that they have not seen.
+        """
+        if self._rows_without_state:
+            raise InvalidInputError(
+                f"row {self._rows_without_state[0]} has no recurrent state, since its last step never asked for "
+                "state_slots: rewind that step's tokens first"
+            )
+        self.was_asked_for = True
 
     def checkpoints(self) -> list[Checkpoint]:
         """The states to store in mid-row, in order. Asking for them promises that every recurrent layer writes them.
@@ -60,8 +75,10 @@ class StateStep:
             self._ledger.atomically(partial(self._list_checkpoints, self._wanted_snapshots()))
         return list(self._checkpoints or ())
 
-    def keep(self) -> None:
+    def keep(self, was_skipped: bool) -> None:
         """Gives the requests their new states. It is safe to repeat."""
+        if was_skipped:  # The slots still hold the states of other requests.
+            self._histories[self._is_new] = ZERO_SLOT
         if self._checkpoints is None:  # Nobody has promised to write the states in mid-row.
             self._histories[:, 1:][self._is_new[:, 1:]] = ZERO_SLOT
         self.table.assign(self._records, self._histories)

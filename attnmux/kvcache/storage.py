@@ -196,6 +196,13 @@ class Storage:
                     pools[layer_idx] = LayerPool(tensors[0][place, 0], values, layer.group, own_index_keys)
             return cls(pools, stacks, pool_sizes, page)
 
+    @property
+    def last_stored_layer(self) -> int:
+        """The last layer that has keys or recurrent state here. No later layer shapes anything that is cached."""
+        with_keys = [index for index, layer in enumerate(self.layers) if layer is not None]
+        with_state = [index for index, tensors in enumerate(self.states) if tensors]
+        return max(with_keys + with_state, default=-1)
+
     def copy_slots(self, moves: list[Move]) -> None:
         """Reads all before it writes: layers may share a tensor, and it is the reading that can run out of memory."""
         self.write_slots(self.read_slots(moves))

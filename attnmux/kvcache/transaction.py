@@ -243,7 +243,7 @@ class Transaction:
             self._ledger.truncate(self.requests.records[row], self._tokens[row])
             self._ledger.to_keep.pop(self.requests.records.item(row), None)
         if self.state is not None:
-            self.state.keep()
+            self.state.keep(report.skips_state)
         for advance in advances:
             self._publisher.apply(advance)
         if self.state is not None:

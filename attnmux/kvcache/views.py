@@ -54,6 +54,7 @@ class ReusedPrefix(NamedTuple):
     row: int
     length: int
     provenance: Provenance
+    last_stored_layer: int
 
     def check(self, layer_idx: int, rule: Rule) -> None:
         """Raises InvalidInputError unless a layer with this rule would have computed the same prefix."""
@@ -62,7 +63,7 @@ class ReusedPrefix(NamedTuple):
             return
         written = self.provenance.rules.get(layer_idx)
         if written is None:
-            if layer_idx > max(self.provenance.rules):  # It stores nothing, and shapes no layer that does.
+            if layer_idx > self.last_stored_layer:
                 return
             raise InvalidInputError(
                 f"row {self.row} has a reused prefix of {self.length} tokens that was computed without layer "
@@ -187,7 +188,10 @@ class RequestTables:
         """The rows that have no tokens but the leading ones which these columns of the ledger describe."""
         leading = lengths[self._records]
         rows = (leading >= np.maximum(cached, 1)).nonzero()[0]
-        return [ReusedPrefix(row, int(leading[row]), provenances[self._records[row]]) for row in rows.tolist()]
+        if not len(rows):
+            return []
+        last = self._storage.last_stored_layer
+        return [ReusedPrefix(row, int(leading[row]), provenances[self._records[row]], last) for row in rows.tolist()]
 
     def _joints(self) -> frozenset[int]:
         return self._ledger.joints_of(self._records)

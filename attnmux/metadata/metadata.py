@@ -174,11 +174,12 @@ class AttentionMetadata(BatchCounts):
         On graph metadata each has `max_num_requests` entries and keeps its address, and padding changes no state.
 
         Raises:
-            InvalidInputError: The step was not loaded by `step`, or the cache keeps no recurrent state.
+            InvalidInputError: The step was not loaded by `step`, the cache keeps no recurrent state, or a row's last
+                step skipped the recurrent layers.
         """
         step = self.core.latest_step()
         if step.state is not None:
-            step.state.was_asked_for = True
+            step.state.ask()
         slots = step.arrays.state_slots
         if slots is None:
             raise InvalidInputError("state_slots needs step(), over a cache that was built with state_shapes")

@@ -49,6 +49,8 @@ def place_in_cache(
             f"seq_lens_kv selects cross attention and goes with a CROSS cache; got a {manager.cache_type.name} "
             f"cache {'with' if rows.cross else 'without'} it"
         )
+    if manager.core.has_state and core.mapping.cp_size > 1:
+        raise UnsupportedError("recurrent state must see a request's tokens in order, so cp_size must be 1")
     rows.place(cached)
     _mark_bidirectional(core, rows, batch.bidirectional_spans)
     whole_lens = _read_prompt_lens(batch.prompt_lens, rows)

@@ -120,6 +120,8 @@ class StepTransaction:
                 part.pages.note_spans(rows.given_spans)
             part.pages.begin()
             state = part.pages.state
+            if state is not None and core.shape is not None:  # A replay cannot ask for itself.
+                state.ask()
             tables = manager.core.tables(part.pages.requests, rows.count)
             core.had_given_tables = False
 
@@ -179,6 +181,8 @@ def _report(core: MetadataCore) -> StepReport:
     if rows.shard:
         shard = ShardReport(rows.shard.context_lens, rows.shard.share.anchor, rows.shard.stores_tail)
         return StepReport(num_contexts=num_contexts, shard=shard)
+    if step.state is not None and not step.state.was_asked_for:
+        return StepReport(skips_state=True)
     if not manager.core.reuses_prefixes:
         return _NO_REPORT
 
@@ -188,5 +192,4 @@ def _report(core: MetadataCore) -> StepReport:
     if log.stamps is not None and log.stamps.has_captures:
         core.resources.streams.enter()
         writes, proof = log.stamps.testify(writes)
-    skips_state = step.state is not None and not step.state.was_asked_for and not is_graph
-    return StepReport(writes, num_contexts, proof=proof, skips_state=skips_state)
+    return StepReport(writes, num_contexts, proof=proof)

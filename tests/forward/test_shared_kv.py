@@ -135,6 +135,51 @@ def test_a_reused_prefix_depends_on_a_reader_only_if_a_stored_layer_follows_it(r
             prefill(2, readers_window=3)
 
 
+class ReaderInTheMiddle:
+    """Layer 1 reads layer 0's keys. Layer 2 stores keys, or is recurrent."""
+
+    prompt = tuple(range(13))
+
+    def __init__(self, is_recurrent):
+        config = attnmux.KvCacheConfig(max_tokens=256, enable_block_reuse=True)
+        shape = {"num_layers": 3, "head_dim": 8, "tokens_per_block": 4, "dtype": torch.float32, "device": "cpu"}
+        states = [None, None, {"total": ((), torch.float32)}] if is_recurrent else None
+        kv_heads = [1, None, None if is_recurrent else 1]
+        self.cache = attnmux.KVCacheManager(config, **shape, num_kv_heads=kv_heads, state_shapes=states)
+        self.is_recurrent = is_recurrent
+
+    def prefill(self, request, skips_reader=False, **readers_options):
+        """Returns how many tokens were reused."""
+        cached = self.cache.admit(request, self.prompt)
+        x = torch.ones(len(self.prompt) - cached, 8)
+        metadata = make_metadata(self.cache)
+        with metadata.step([request], [len(x)]):
+            attnmux.VanillaAttention(0, 1, 8)(x, x, x, metadata)
+            if not skips_reader:
+                attnmux.VanillaAttention(1, 1, 8, kv_source_layer=0)(x, None, None, metadata, **readers_options)
+            if self.is_recurrent:
+                metadata.state_slots.checkpoints()
+            else:
+                attnmux.VanillaAttention(2, 1, 8)(x, x, x, metadata)
+        return cached
+
+
+@pytest.mark.parametrize("first", [{"attention_window_size": 2}, {"skips_reader": True}])
+def test_a_snapshot_of_recurrent_state_depends_on_the_readers_before_it(first):
+    model = ReaderInTheMiddle(is_recurrent=True)
+    model.prefill(0, **first)
+    with pytest.raises(InvalidInputError, match="reused prefix"):
+        model.prefill(1)
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_a_step_that_skips_a_known_reader_publishes_nothing(is_recurrent):
+    model = ReaderInTheMiddle(is_recurrent)
+    model.prefill("warm-up")
+    model.cache.reset_prefix_cache()
+    assert [model.prefill(0, skips_reader=True), model.prefill(1), model.prefill(2)] == [0, 0, 12]
+
+
 def test_mistakes_are_refused():
     twins = Twins("VANILLA")
     metadata = twins.metadata

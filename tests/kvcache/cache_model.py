@@ -149,12 +149,13 @@ class CheckedCalls:
 
     def write(self, keys, metadata, way, **options):
         calls = [(self.first_layers[way.scale], way.window), (self.second_layer, self.windows[1])]
+        index_keys = self.cache.get_index_buffers(0).view(-1, 1)
         for i in way.layers:
             layer, window = calls[i]
             k = torch.tensor([key[i] for key in keys], dtype=torch.float32).view(-1, 1)
             layer(k * 0, k, -k, metadata, attention_window_size=window, **options)
             if i == 0:  # It has an indexer.
-                self.cache.get_index_buffers(0).view(-1, 1)[metadata.core.latest_step().slots[0]] = 2 * k
+                index_keys[metadata.core.latest_step().slots[0]] = 2 * k
 
     def write_states(self, keys, lens):
         """Like a real layer, it reads each row's state only after the earlier rows have written theirs."""

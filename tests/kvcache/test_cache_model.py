@@ -148,6 +148,21 @@ class CacheMachine(PromptRules, LeavingRules, CheckedCalls, RuleBasedStateMachin
                 self.advance([name], [count], rng)
 
     @has_ready
+    @rule(rng=seeds, count=st.integers(1, 4))
+    def draft_without_the_recurrent_layer(self, rng, count):
+        (name,) = self.pick(rng)
+        if self.states is None or not self.cache.can_step([name], [count]):
+            return
+        after, _ = self.grown([name], [count], rng, self.way._replace(layers=()))
+        with self.metadata.step([name], [count]):
+            pass
+        self.requests.update(after)
+        with pytest.raises(attnmux.InvalidInputError, match="no recurrent state"), self.metadata.step([name], [0]):
+            self.write_states([], [0])
+        if not self.take_back(name, count):
+            self.drop(name)
+
+    @has_ready
     @rule(rng=seeds, count=st.integers(1, 6))
     def keep_causal_drafts(self, rng, count):
         (name,) = self.pick(rng)

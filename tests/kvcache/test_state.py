@@ -86,6 +86,27 @@ def test_a_step_in_which_no_recurrent_layer_ran_publishes_nothing():
     assert prefill(cache, 1, PROMPT) == 0
 
 
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_request_whose_recurrent_layers_were_skipped_goes_on_only_after_a_rewind(reuse):
+    cache = make_cache(enable_block_reuse=reuse, max_rewind_tokens=2)
+    feed(cache, {"other": [777], "drafted": [1]})
+    cache.free("other")
+    metadata = make_metadata(cache)
+    for _ in range(2):
+        with metadata.step(["drafted"], [1]):
+            pass
+    with pytest.raises(InvalidInputError, match="row 1 has no recurrent state"):
+        feed(cache, {"new": [5], "drafted": [2]})
+    graph = metadata.create_cuda_graph_metadata(2)
+    with pytest.raises(InvalidInputError, match="row 0 has no recurrent state"), graph.step(["drafted"], [1]):
+        pass
+    with pytest.raises(InvalidInputError, match="skipped the recurrent layers"):
+        cache.export("drafted")
+    cache.rewind("drafted", 2)
+    assert feed(cache, {"drafted": [2]}) == [3] and "new" not in cache
+    cache.check_integrity()
+
+
 def test_slots_count_in_can_step_and_in_the_stats():
     cache = make_cache(max_state_slots=3)
     feed(cache, {0: [1], 1: [1]})
@@ -207,6 +228,9 @@ def test_what_state_cannot_follow_is_refused():
     ranks = attnmux.Mapping(world_size=2, cp_size=2, cp_config={"block_size": 8})
     with pytest.raises(UnsupportedError, match="cp_size"):
         make_cache(manager={"mapping": ranks})
+    metadata = attnmux.AttentionMetadata(max_num_requests=1, max_num_tokens=8, kv_cache_manager=cache, mapping=ranks)
+    with pytest.raises(UnsupportedError, match="cp_size"), metadata.step([2], [8], num_contexts=1, prompt_lens=[16]):
+        pass
     with pytest.raises(InvalidInputError, match="CROSS"):
         make_cache(enable_block_reuse=False, manager={"cache_type": attnmux.CacheType.CROSS})
     with pytest.raises(InvalidInputError, match="max_state_slots=3 is too few"):
