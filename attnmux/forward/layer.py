@@ -160,9 +160,8 @@ def has_q_scaling(layer: LayerSpec, value: object) -> bool:
     """Returns whether the layer scales its logits as this `q_scaling` says. None says nothing."""
     if value is None:
         return True
-    return is_finite_number(value) and math.isclose(
-        layer.softmax_scale * float(value), _softmax_scale(layer, None, None)
-    )
+    usual_scale = _softmax_scale(layer, softmax_scale=None, q_scaling=None)
+    return is_finite_number(value) and math.isclose(layer.softmax_scale * float(value), usual_scale)
 
 
 def _positive(value: object, name: str) -> float:
