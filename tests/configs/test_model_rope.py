@@ -107,6 +107,11 @@ def test_a_recurrent_layer_has_no_rope():
         RopeParams.from_config(config, "conv")
 
 
+def test_a_layer_that_only_the_model_shows_not_to_attend_is_refused():
+    with pytest.raises(InvalidInputError, match="none of the model's attention layers"):
+        RopeParams.from_config(fields("lfm2", full_attn_idxs=[1, 3]), layer_idx=0)
+
+
 @pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
 @pytest.mark.parametrize(
     "outer", [{"head_dim": 32}, {"rope_theta": 1e6}, {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}]
