@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from attnmux.arrays import as_int
 from attnmux.configs.families import family_of
 from attnmux.configs.reader import Fields, as_mapping, positive_number, read_config
 from attnmux.errors import InvalidInputError
@@ -39,7 +40,8 @@ def stated_type_of(fields: Fields, layer_idx: int) -> str | None:
     if layer_types:
         return layer_types[layer_idx]
     if family_of(fields) == "gemma3":  # Its first files give only the period of the full layers.
-        return SLIDING if (layer_idx + 1) % _period(fields) else FULL
+        period = as_int(fields["sliding_window_pattern"], "sliding_window_pattern", 1)
+        return SLIDING if (layer_idx + 1) % period else FULL
     return None
 
 
@@ -69,13 +71,6 @@ def fields_of_layer(fields: Fields, layer: ListedLayer) -> Fields:
     if layer.layer_idx is not None:
         result |= _fields_of_index(fields, layer.layer_idx)
     return result
-
-
-def _period(fields: Fields) -> int:
-    period = fields["sliding_window_pattern"]
-    if type(period) is not int or period < 1:
-        raise InvalidInputError(f"sliding_window_pattern must be a positive whole number, got {period!r:.80}")
-    return period
 
 
 def _fields_of_type(fields: Fields, layer_type: str | None) -> Fields:

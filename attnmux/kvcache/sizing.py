@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from attnmux.arrays import as_int, ceil_div
-from attnmux.errors import InvalidInputError, UnsupportedError
+from attnmux.errors import InvalidInputError
 from attnmux.kvcache.config import CacheType, KvCacheConfig
 from attnmux.kvcache.state_shapes import StateShape, StateShapes, read_state_shapes
+from attnmux.kvcache.states import check_mapping_suits_state
 from attnmux.kvcache.storage import LayerShape, PageFormat, unquantised
 from attnmux.limits import MAX_POSITION
 from attnmux.parallel.mapping import Mapping
@@ -108,8 +109,7 @@ def state_shape(
         return None
     if cache_type == CacheType.CROSS:
         raise InvalidInputError("a CROSS cache has no state_shapes: give them to the decoder's own cache")
-    if mapping is not None and mapping.cp_size > 1:
-        raise UnsupportedError("recurrent state must see a request's tokens in order, so cp_size must be 1")
+    check_mapping_suits_state(mapping)
     num_kept = as_int(config.max_rewind_tokens, "max_rewind_tokens with recurrent state", 0, _MAX_STATE_REWIND) + 1
     per_request = 2 * num_kept + config.enable_block_reuse  # the kept states, a step's new ones, and a snapshot
     num_slots = config.max_state_slots or per_request * (max_batch_size or _DEFAULT_STATE_REQUESTS)

@@ -9,12 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from attnmux.arrays import Ints
-from attnmux.errors import OutOfPagesError
+from attnmux.errors import OutOfPagesError, UnsupportedError
 from attnmux.kvcache.pool import PagePool
+from attnmux.parallel.mapping import Mapping
 
 ZERO_SLOT = 0  # holds zeros, the state before a request's first token
 SCRATCH_SLOT = 1  # takes what padding rows and empty rows write
 NUM_RESERVED_SLOTS = 2
+
+
+def check_mapping_suits_state(mapping: Mapping | None) -> None:
+    """Raises UnsupportedError if the mapping splits a context across ranks."""
+    if mapping is not None and mapping.cp_size > 1:
+        raise UnsupportedError("recurrent state must see a request's tokens in order, so cp_size must be 1")
 
 
 class Checkpoint(NamedTuple):

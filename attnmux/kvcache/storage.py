@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import chain
 from math import gcd
 from typing import NamedTuple, Self, TypeAlias
@@ -196,7 +197,7 @@ class Storage:
                     pools[layer_idx] = LayerPool(tensors[0][place, 0], values, layer.group, own_index_keys)
             return cls(pools, stacks, pool_sizes, page)
 
-    @property
+    @cached_property
     def last_stored_layer(self) -> int:
         """The last layer that has keys or recurrent state here. No later layer shapes anything that is cached."""
         with_keys = [index for index, layer in enumerate(self.layers) if layer is not None]

@@ -188,8 +188,6 @@ class RequestTables:
         """The rows that have no tokens but the leading ones which these columns of the ledger describe."""
         leading = lengths[self._records]
         rows = (leading >= np.maximum(cached, 1)).nonzero()[0]
-        if not len(rows):
-            return []
         last = self._storage.last_stored_layer
         return [ReusedPrefix(row, int(leading[row]), provenances[self._records[row]], last) for row in rows.tolist()]
 

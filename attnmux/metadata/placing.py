@@ -8,6 +8,7 @@ from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.kvcache.config import CacheType
 from attnmux.kvcache.ids import Requests
 from attnmux.kvcache.manager import KVCacheManager
+from attnmux.kvcache.states import check_mapping_suits_state
 from attnmux.metadata.batch import Batch
 from attnmux.metadata.bidirectional import read_spans, spans_of_step
 from attnmux.metadata.core import MetadataCore
@@ -49,8 +50,8 @@ def place_in_cache(
             f"seq_lens_kv selects cross attention and goes with a CROSS cache; got a {manager.cache_type.name} "
             f"cache {'with' if rows.cross else 'without'} it"
         )
-    if manager.core.has_state and core.mapping.cp_size > 1:
-        raise UnsupportedError("recurrent state must see a request's tokens in order, so cp_size must be 1")
+    if manager.core.has_state:
+        check_mapping_suits_state(core.mapping)
     rows.place(cached)
     _mark_bidirectional(core, rows, batch.bidirectional_spans)
     whole_lens = _read_prompt_lens(batch.prompt_lens, rows)

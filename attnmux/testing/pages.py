@@ -122,9 +122,8 @@ class Pages:
                 self.cache.swap_out(request)
                 self.cache.swap_in(request)
 
-    def fill(self, request: int, histories: dict[int, Tensor]) -> None:
+    def fill(self, request: int, tokens: int, histories: dict[int, Tensor]) -> None:
         """Starts a request with the given entries for each layer. With recurrent state, a step has made the room."""
-        tokens = len(next(iter(histories.values())))
         if not self.managed:
             self._grow_own_table(request, tokens)
         elif not self._scenario.recurrent:

@@ -99,7 +99,7 @@ class _Run:
             with pages.step_to_grow([event.request], [event.tokens]) as metadata:
                 self._recurrent.begin(metadata, [Row(event.request, event.tokens)])
                 self._recurrent.advance(metadata)
-        pages.fill(event.request, event.histories)
+        pages.fill(event.request, event.tokens, event.histories)
 
     def _create_graph_metadata(self) -> AttentionMetadata:
         scenario = self._scenario

@@ -75,7 +75,6 @@ class Graphs:
         self._model = model
         self._decoder = decoder
         self._metadata = metadata
-        self._has_mixers = bool(attachment.mixers)
         self._takes_shifts = attachment.has_text_decoder
         # A recurrent layer cuts a row of drafts at checkpoints, which only the host knows.
         self._max_decode_tokens = 1 if attachment.mixers else 1 + max_draft_tokens
@@ -139,8 +138,6 @@ class Graphs:
         """
         if self.eager_reason is not None:
             return None
-        if self._has_mixers and self._starts_a_request(batch):  # A mixer takes a first token by another path.
-            return None
         kind = self._kind_of(batch, wanted, has_trees=trees is not None, has_prompts=prompt_lens is not None)
         if kind is None or not self._may_replay(kind):
             return None
@@ -180,10 +177,6 @@ class Graphs:
             self._note_refusal(kind, refusal)
             return None
         return logits
-
-    def _starts_a_request(self, batch: TokenBatch) -> bool:
-        cache = self._metadata.kv_cache_manager
-        return cache is None or not cache.core.lengths(cache.core.find(batch.ids, known=False)).all()
 
     def _has_mixed_graphs(self) -> bool:
         return any(kind.tokens_per_row is None for kind in self._graphs)

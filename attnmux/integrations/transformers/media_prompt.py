@@ -21,6 +21,7 @@ from attnmux.errors import InvalidInputError, UnsupportedError
 from attnmux.integrations.transformers.attachment import Attachment
 from attnmux.integrations.transformers.media_probe import decoder_keywords
 from attnmux.integrations.transformers.media_spans import Span, read_spans, runs
+from attnmux.saving.manifest import raw_bytes
 
 _SET_BY_STEPS = ("position_ids", "inputs_embeds", "use_cache", "cache", "past_key_values", "labels", "return_dict")
 _READ_APART = ("position_ids", "attention_mask")
@@ -133,7 +134,7 @@ def media_checksum(media: object) -> int:
 
 def _as_bytes(tensor: Tensor) -> memoryview:
     dense = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return dense.flatten().view(torch.uint8).numpy().data
+    return raw_bytes(dense).numpy().data
 
 
 def _read_inputs(media: object, token_ids: Ints, model: Any) -> dict[str, Any]:

@@ -168,7 +168,7 @@ class Runner:
     def ingest(self, batch: TokenBatch, context_lens: dict[RequestId, int]) -> None:
         """Runs one step of context rows, which are chunks of contexts with these lengths. It wants no logits."""
         if not self._is_star:
-            if self.graphs.replay(batch, Wanted(), prompt_lens=self._unfinished_prompts(batch)) is None:
+            if self._replay(batch, Wanted()) is None:
                 self._eager_step(batch, _NOTHING)
             return
         whole_lengths = [context_lens[request_id] for request_id in batch.ids]
@@ -235,12 +235,21 @@ class Runner:
         output = None
         if feed is None or feed.edit_decoder_inputs is None:
             shifts = None if feed is None else feed.shifts
-            output = self.graphs.replay(batch, wanted, shifts, trees, self._unfinished_prompts(batch))
+            output = self._replay(batch, wanted, shifts, trees)
         elif trees is not None:
             raise UnsupportedError(_TREES_AND_MEDIA)
         if output is None:
             return self._eager_step(batch, _Kept.of(batch, wanted), trees=trees)
         return output
+
+    def _replay(
+        self, batch: TokenBatch, wanted: Wanted, shifts: Ints | None = None, trees: TreeStep | None = None
+    ) -> StepOutput | None:
+        """Gives None for a step that must run eagerly."""
+        # A mixer takes a request's first token by another path than the one that a graph holds.
+        if self._attachment.mixers and not self._cached_lengths(batch).all():
+            return None
+        return self.graphs.replay(batch, wanted, shifts, trees, self._unfinished_prompts(batch))
 
     def _eager_step(
         self, batch: TokenBatch, kept: _Kept, *, trees: TreeStep | None = None, ahead: LookAhead | None = None
