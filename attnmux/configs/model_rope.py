@@ -15,6 +15,7 @@ from attnmux.configs.layer_fields import ListedLayer, fields_of_layer, layer_typ
 from attnmux.configs.observed import POSITIONS, Failure, Observation, ObservedLayer, observe, transformers_has
 from attnmux.configs.reader import Fields, load_config
 from attnmux.configs.rope_fields import (
+    check_neox_names,
     check_one_section,
     check_top_level,
     rope_keywords,
@@ -50,10 +51,15 @@ def model_rope(
         return None
 
     check_one_section(fields)
+    check_neox_names(fields, config)
     is_unfamiliar = bool(family) and not is_well_known(fields)
     can_ask = is_unfamiliar and transformers_has(fields["model_type"])
     outcome = observe(config, three_axes=False) if can_ask else None
     observation = outcome if isinstance(outcome, Observation) else None
+    if observation is not None and layer_idx in _recurrent_layers(observation):
+        _no_rope(fields, optional)
+        return None
+
     layers = [] if observation is None else _chosen_layers(fields, observation, layer_type, layer_idx)
     if layers and layer_idx is not None:
         layer_type = layers[0].layer_type or layer_type
@@ -111,6 +117,11 @@ def _agreed_type(stated: str | None, given: str | None, layer_idx: int) -> str |
     if stated and given and stated != given:
         raise InvalidInputError(f"layer {layer_idx} is of type {stated!r}, not {given!r}: give layer_idx alone")
     return stated or given
+
+
+def _recurrent_layers(observation: Observation) -> list[int]:
+    """A file may leave these to a field of its family's own, such as LFM2's `full_attn_idxs`."""
+    return [index for index, layer_type in enumerate(observation.layer_types) if layer_type in _RECURRENT_TYPES]
 
 
 def _chosen_layers(

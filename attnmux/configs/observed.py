@@ -66,10 +66,12 @@ class Observation:
 
     Attributes:
         layers: Its attention layers.
+        layer_types: The types of all its layers, as Transformers fills them in. It is empty if they have none.
         declared_fields: The names that its configuration class declares. What they do has been observed.
     """
 
     layers: tuple[ObservedLayer, ...]
+    layer_types: tuple[str, ...]
     declared_fields: frozenset[str]
 
 
@@ -190,7 +192,7 @@ def _run(model: Any, three_axes: bool) -> Observation | Failure:
     with _ProjectionsGiveOnes():
         model(input_ids=tokens, position_ids=positions, use_cache=False)
 
-    layer_types = getattr(model.config, "layer_types", None)
+    layer_types = tuple(getattr(model.config, "layer_types", None) or ())
     layers = []
     for index, keys in keys_by_layer.items():
         ratios = (keys / keys[0]).double().numpy()
@@ -199,7 +201,7 @@ def _run(model: Any, three_axes: bool) -> Observation | Failure:
         layers.append(ObservedLayer(index, layer_types[index] if layer_types else None, ratios))
     if not layers:
         return Failure("no layer calls Transformers' attention interface")
-    return Observation(tuple(layers), frozenset(dir(type(model.config))))
+    return Observation(tuple(layers), layer_types, frozenset(dir(type(model.config))))
 
 
 def _record_keys(

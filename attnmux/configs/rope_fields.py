@@ -1,9 +1,10 @@
 """From a configuration's fields to the keywords of `RopeParams`. Whatever would have to be ignored is refused."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from attnmux.configs.families import DEFAULT_MROPE_SECTIONS, WELL_KNOWN, family_of, head_dim_of
+from attnmux.configs.families import DEFAULT_MROPE_SECTIONS, WELL_KNOWN, family_of, head_dim_of, read_with_defaults
 from attnmux.configs.reader import Fields, positive_number
 from attnmux.errors import InvalidInputError, UnsupportedError
 
@@ -48,6 +49,7 @@ _HARMLESS_VALUES = {
 }
 # Fields with these endings choose which values pair up, and that is no part of `RopeParams`.
 _PAIRING_SUFFIXES = ("_interleave", "_interleaved", "_traditional")
+_NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
 
 def rope_section(fields: Fields, layer_type: str | None) -> Fields:
@@ -152,6 +154,20 @@ def check_one_section(fields: Fields) -> None:
             f"the configuration has a rope_scaling, for which Transformers drops rope_parameters with its "
             f"{', '.join(lost)}; move the scaling into rope_parameters"
         )
+
+
+def check_neox_names(fields: Fields, config: Mapping[str, Any]) -> None:
+    """Refuses a GPT-NeoX whose RoPE depends on which of a field's two names is read. Transformers 5 reads the older."""
+    if family_of(fields) != "gpt_neox":
+        return
+    as_in_transformers = read_with_defaults({name: value for name, value in config.items() if name not in _NEOX_NAMES})
+    section = _whole_section(fields)
+    for name, older_name in _NEOX_NAMES.items():
+        if name not in section and fields[name] != as_in_transformers[name]:
+            raise UnsupportedError(
+                f"the configuration has {name}={fields[name]}, which gpt_neox models ignore for "
+                f"{older_name}={as_in_transformers[name]}; give {older_name} the value that you mean"
+            )
 
 
 def _whole_section(fields: Fields) -> Fields:

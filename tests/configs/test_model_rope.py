@@ -107,9 +107,34 @@ def test_a_recurrent_layer_has_no_rope():
         RopeParams.from_config(config, "conv")
 
 
-def test_a_layer_that_only_the_model_shows_not_to_attend_is_refused():
+@pytest.mark.parametrize(
+    "config",
+    [fields("lfm2", full_attn_idxs=[1, 3]), fields("qwen3_next", full_attention_interval=2, head_dim=64)],
+    ids=lambda config: config["model_type"],
+)
+def test_a_layer_that_only_the_model_shows_to_be_recurrent_has_no_rope(config):
+    ropes = [RopeParams.from_config(config, layer_idx=index, optional=True) for index in range(4)]
+    assert [rope and rope.theta for rope in ropes] == [None, 5e4, None, 5e4]
+    with pytest.raises(InvalidInputError, match="no rotary embedding"):
+        RopeParams.from_config(config, layer_idx=0)
+
+
+def test_a_layer_past_those_that_the_model_has_by_default_is_refused():
+    config = fields("lfm2")
+    del config["num_hidden_layers"]
     with pytest.raises(InvalidInputError, match="none of the model's attention layers"):
-        RopeParams.from_config(fields("lfm2", full_attn_idxs=[1, 3]), layer_idx=0)
+        RopeParams.from_config(config, layer_idx=99, optional=True)
+
+
+@pytest.mark.parametrize("older", [{}, {"rotary_emb_base": 2e4, "rotary_pct": 1.0}])
+@pytest.mark.parametrize("name", ["rope_theta", "partial_rotary_factor"])
+def test_gpt_neox_is_refused_a_name_that_its_model_ignores(older, name):
+    config = {"model_type": "gpt_neox", **SIZES, **older}
+    applied = transformers.AutoConfig.for_model(**config, **{name: 0.5}).rope_parameters
+    with pytest.raises(UnsupportedError, match=f"{name}=0.5, which gpt_neox models ignore"):
+        RopeParams.from_config(config | {name: 0.5})
+    rope = RopeParams.from_config(config | {name: applied[name]})
+    assert (rope.theta, rope.dim) == (applied["rope_theta"], 64 * applied["partial_rotary_factor"])
 
 
 @pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
