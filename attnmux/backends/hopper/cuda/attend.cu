@@ -44,5 +44,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     grow_registers<MULTIPLIER_REGISTERS>();
     wait_for_previous_kernel();
     attend_items(args, shared, warp / 4 - 1);
+#if STORES_KEYS
+    help_to_store(args, shared, warp - 4);
+#endif
   }
 }

@@ -6,11 +6,6 @@
 #include "fp8.cuh"
 #include "merge.cuh"
 
-// Numbered barriers, one of each kind for each warpgroup. Barrier 0 is __syncthreads.
-constexpr int TURN_BARRIER = 1;
-constexpr int HANDOVER_BARRIER = 3;
-constexpr int OWN_BARRIER = 5;
-
 #if QUERIES_IN_REGISTERS
 using QueryMatrix = MatrixInRegisters<KEY_SIZE * 2>;
 #else

@@ -32,6 +32,12 @@ struct Pipe {
   DEVICE void finish_reading(u32 n, u32 warps = 1) { emptied[n % STAGES].arrive_once(warps); }
 };
 
+// Numbered barriers. Barrier 0 is __syncthreads, and each warpgroup has its own of the first three kinds.
+constexpr int TURN_BARRIER = 1;
+constexpr int HANDOVER_BARRIER = 3;
+constexpr int OWN_BARRIER = 5;
+constexpr int FINISHED_BARRIER = 7;
+
 constexpr int ITEM_STAGES = 4;
 constexpr int MULTIPLYING_WARPS = 8;
 constexpr int CONVERTING_WARPS = FP8_CACHE ? 2 : 0;  // for keys, and as many for values
@@ -40,6 +46,7 @@ constexpr int QUERY_TILE_BYTES = TILE_PAIRS * KEY_SIZE * 2;
 constexpr int KEY_BLOCK_BYTES = BLOCK_KEYS * KEY_SIZE * 2;
 constexpr int VALUE_BLOCK_BYTES = BLOCK_KEYS * VALUE_SIZE * 2;
 constexpr int STORE_ROWS = 32;
+constexpr int RUN_BYTES = STORE_ROWS * (KEY_SIZE + VALUE_SIZE) * 2;
 
 // Under a page mask, a loader's way from a page's place among the chosen ones to its place in the row.
 struct ChosenPages {
@@ -61,7 +68,7 @@ struct Shared {
   Pipe<FP8_STAGES> fp8_pipes[2];
 #endif
 #if STORES_KEYS
-  char rows_to_store[4][STORE_ROWS / 2 * KEY_SIZE * 2];
+  char run_to_store[RUN_BYTES];
 #endif
   float sinks[QUERY_STAGES][TILE_PAIRS];  // of the tile's heads; they come with its queries
 #if PAGE_MASK
@@ -73,12 +80,14 @@ struct Shared {
   Pipe<QUERY_STAGES> query_pipe;
   Pipe<BLOCK_STAGES> block_pipes[2];
   Barrier keys_stored;  // in a step that stores first
+  u32 next_round;       // of the cache write, in any other step
 
   DEVICE void init() {
     // The warp that loads keys writes the items. Those that load values and queries read them too.
     item_pipe.init(1, 2 + MULTIPLYING_WARPS + 2 * CONVERTING_WARPS);
     query_pipe.init(1, MULTIPLYING_WARPS);
     keys_stored.init(1);
+    next_round = 1;  // The storing warp begins with round 0.
     for (int operand = 0; operand < 2; operand++) {
       block_pipes[operand].init(FP8_CACHE ? CONVERTING_WARPS : 1, MULTIPLYING_WARPS);
 #if FP8_CACHE
