@@ -9,7 +9,7 @@ template <Operand OPERAND>
 DEVICE void convert_blocks(Shared &shared, int thread) {
   constexpr int ROW_CHUNKS = KEY_SIZE / 8;
   constexpr int ROWS_AT_ONCE = 64 / ROW_CHUNKS;
-  constexpr int LOADS = 4;  // in flight together
+  constexpr int LOADS = 8;  // in flight together
   constexpr int ROWS_PER_TURN = LOADS * ROWS_AT_ONCE;
   static_assert(BLOCK_KEYS % ROWS_PER_TURN == 0 && ROWS_PER_TURN % 8 == 0);
   u32 count = 0;

@@ -11,9 +11,9 @@ constexpr int CACHE_ELEMENT_BYTES = FP8_CACHE ? 1 : 2;
 
 // Warps 0 to 3 load, warps 4 to 11 multiply, and with an FP8 cache warps 12 to 15 convert.
 constexpr int THREADS = FP8_CACHE ? 512 : 384;
-constexpr int LOADER_REGISTERS = FP8_CACHE ? 48 : 40;
+constexpr int LOADER_REGISTERS = 40;
 constexpr int MULTIPLIER_REGISTERS = FP8_CACHE ? 216 : 232;
-constexpr int CONVERTER_REGISTERS = 32;
+constexpr int CONVERTER_REGISTERS = 40;
 
 // Queries that stay in registers spare shared memory a fifth of its traffic. Other variants have no room for them.
 #define QUERIES_IN_REGISTERS (KEY_SIZE <= 128 && !FP8_CACHE)
