@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     wait_for_previous_kernel();
     attend_items(args, shared, warp / 4 - 1);
 #if STORES_KEYS
-    help_to_store(args, shared, warp - 4);
+    help_to_store(args, shared);
 #endif
   }
 }

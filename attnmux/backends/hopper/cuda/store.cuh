@@ -99,12 +99,13 @@ DEVICE void store_new_keys(const Arguments &args, Shared &shared, bool stores_fi
   }
 }
 
-// Short prompts with many KV heads take one warp longer to store than to attend. So the multiplying warps, counted from
-// 0, join in once they have all finished. The blocks of keys and values are free by then, and serve as their buffers.
-DEVICE void help_to_store(const Arguments &args, Shared &shared, int warp) {
+// Short prompts with many KV heads take one warp longer to store than to attend. So the multiplying warps join in
+// once they have all finished. The blocks of keys and values are free by then, and serve as their buffers.
+DEVICE void help_to_store(const Arguments &args, Shared &shared) {
   static_assert(MULTIPLYING_WARPS / 2 * RUN_BYTES <= sizeof shared.keys);
   if (count_runs(args) <= gridDim.x || uniform(shared.work.stores_first)) return;
   sync_at(FINISHED_BARRIER, MULTIPLYING_WARPS * 32);
+  const int warp = threadIdx.x / 32 % MULTIPLYING_WARPS;
   char *blocks = warp % 2 == 0 ? shared.keys[0] : shared.values[0];
   store_rounds(args, shared, blocks + warp / 2 * RUN_BYTES, draw_round(shared));
 }
