@@ -35,7 +35,7 @@ def widened(scenario, head_dim, quant):
 WITH_HEADS = [each for each in scenarios("tiny") if not (each.first_layer.mla or each.first_layer.key_indices)]
 TINY = [widened(each, *kind) for each in WITH_HEADS for kind in [(64, None), (128, FP8)]]
 TINY += [Scenario(f"blocks-{size}", (Layer(4, 1, size),), EVENTS, repeat=False) for size in (128, 256)]
-# Storing these prompts takes far longer than attending, so the multiplying warps store a part. The decode step reads it.
+# These prompts take longer to store than to attend, so the multiplying warps store a part. The decode step reads it.
 SHORT_PROMPTS = (Step(tuple(Row(i, 29, "context") for i in range(24))), Step(tuple(Row(i) for i in range(24))))
 TINY += [Scenario("mostly-stores", (Layer(64, 64, size),), SHORT_PROMPTS, repeat=False) for size in (64, 128)]
 
