@@ -8,11 +8,12 @@ from functools import cache
 import torch
 
 from attnmux.backends.hopper.variant import HEAD_SIZES, TILE_PAIRS
+from attnmux.backends.hopper.widening import WideningKernel, may_widen_first
 from attnmux.errors import BackendUnavailableError
 from attnmux.forward.backend import AttentionBackend
 from attnmux.forward.kernel import BatchKernel
 from attnmux.metadata.params import PlanParams
-from attnmux.ops.dispatch import gpu_capability, gpu_needed
+from attnmux.ops.dispatch import gpu_capability, gpu_needed, triton_twin
 
 _OLDEST_NVRTC = (12, 6)
 
@@ -83,6 +84,9 @@ class HopperAttention(AttentionBackend):
         """
         from attnmux.backends.hopper.kernel import HopperKernel
 
+        # A copy by torch's operations would cost more than it saves.
+        if may_widen_first(params) and triton_twin("gather", device, params.kv_dtype) is not None:
+            return WideningKernel(params, device, HopperKernel)
         return HopperKernel(params, device)
 
 

@@ -63,7 +63,7 @@ class HopperKernel(BatchKernel):
         arguments.likely_slices_per_item = self._planner.slices_per_item
         arguments.scale = self.params.scale
         arguments.value_scale = 1.0
-        if self.params.paged:
+        if self.params.paged or self._planner.reads_copy:
             arguments.scale = self.params.scale * inputs.k_scale
             arguments.value_scale = inputs.v_scale
         _set_queries(arguments.queries[0], operands.q)

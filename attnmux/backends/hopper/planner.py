@@ -44,6 +44,7 @@ class Planner:
         bounds: The room that the scheduler needs.
         stores_keys: Whether the kernel may write the cache itself in that step.
         stores_first: Whether it must do so before it attends. Otherwise it reads the new keys from the inputs.
+        reads_copy: Whether the inputs are a copy of the cache's stored values, which widening.py has made.
     """
 
     segments: Records
@@ -56,6 +57,7 @@ class Planner:
         self.slices_per_item = 0
         self.stores_keys = False
         self.stores_first = False
+        self.reads_copy = False
         self._params = params
         self._may_store = Variant.of(params).stores_keys and params.paged
         self._prefixes: list[SharedPrefixes | None] = []  # for each group
@@ -78,6 +80,7 @@ class Planner:
         reads_own_keys = step.rows.shard is None and step.writes.are_private
         self.stores_keys = self._may_store and (reads_own_keys or params.graph)
         self.stores_first = self.stores_keys and not reads_own_keys
+        self.reads_copy = table is None and any(group.source == "gathered" for group in groups)
 
         self.num_tokens = num_tokens
         self.segments = np.zeros(sum(group.segments.size for group in groups) + 1, SEGMENT)
@@ -124,7 +127,9 @@ class Planner:
             records["mask_width"] = widths
         if table is not None:
             records["first_page"] = table.starts[segments.row]
-        if self.stores_first:
+        if self.reads_copy:
+            records["first_new_key"] = 0
+        elif self.stores_first:
             records["first_new_key"] = MAX_POSITION
         elif self.stores_keys or table is None:
             first_new_key = rows.cached[segments.row]

@@ -18,6 +18,7 @@ from attnmux.backends.hopper import HopperAttention
 from attnmux.backends.hopper.layout import ITEM, QUERY, WorkList
 from attnmux.backends.hopper.planner import Planner
 from attnmux.backends.hopper.variant import BOX_KEYS, Scheduler
+from attnmux.backends.hopper.widening import WideningKernel, may_widen_first
 from attnmux.backends.hopper.work_list import DeviceWorkList
 from attnmux.plugin import BatchKernel
 from attnmux.routing.card import Card
@@ -202,7 +203,8 @@ class WorkListInTorch(BatchKernel):
             is_new[:] = False
         rows = [torch.zeros(0, pool.shape[-1])]
         if is_new.any():
-            rows.append(new[keys[is_new] + int(item["input_shift"]), kv_head].float())
+            factor = scale if self.planner.reads_copy else 1.0
+            rows.append(new[keys[is_new] + int(item["input_shift"]), kv_head].float() * factor)
         if not is_new.all():
             old, size = keys[~is_new], self.params.page_size
             pages = self.pages[int(item["first_page"]) + old // size].long()
@@ -212,6 +214,10 @@ class WorkListInTorch(BatchKernel):
 
 def weights(logits, total):
     return torch.where(logits == -torch.inf, 0, (logits - total).exp())
+
+
+class WideningInTorch(WideningKernel):
+    applies_epilogue = False
 
 
 class HopperInTorch(HopperAttention):
@@ -225,6 +231,8 @@ class HopperInTorch(HopperAttention):
 
     @classmethod
     def make_batch_kernel(cls, params, device):
+        if may_widen_first(params):
+            return WideningInTorch(params, device, WorkListInTorch)
         return WorkListInTorch(params, device)
 
 
