@@ -44,7 +44,7 @@ class Planner:
         bounds: The room that the scheduler needs.
         stores_keys: Whether the kernel may write the cache itself in that step.
         stores_first: Whether it must do so before it attends. Otherwise it reads the new keys from the inputs.
-        reads_copy: Whether the inputs are a copy of the cache's stored values, which widening.py has made.
+        reads_copy: Whether the inputs are widening.py's copy of the cache, which still needs the cache's scales.
     """
 
     segments: Records

@@ -19,7 +19,7 @@ from attnmux.metadata.params import PlanParams
 from attnmux.metadata.step import Step
 from attnmux.ops.gather import gather_keys
 
-_LEAST_READS = 48  # of each key, as a mean. At 32, the copy costs what it saves.
+_LEAST_READS = 32  # of each key, as a mean. At 16, the copy costs a long chunk more than it saves.
 _MOST_COPY_BYTES = 2**28
 
 
@@ -71,6 +71,7 @@ class WideningKernel(BatchKernel):
     ) -> None:
         super().__init__(params, device)
         self._on_cache = make_kernel(params, device)
+        # Without a layer group, a kernel reads its keys from the inputs. It compiles now, and not in mid-service.
         self._on_copy = make_kernel(replace(params, kv_dtype=params.dtype, layer_group=None), device)
         self._keys = Keys(params, device)
         self._widens_first = False
@@ -89,7 +90,7 @@ class WideningKernel(BatchKernel):
             self._on_cache.run(operands)
             return
         k, v, _ = self._keys.sources(operands.inputs)
-        k, v = gather_keys(k, v, self._keys.index, (1.0, 1.0), self.params.dtype)
+        k, v = gather_keys(k, v, self._keys.index, (1.0, 1.0), self.params.dtype)  # The kernel applies the scales.
         self._on_copy.run(replace(operands, inputs=operands.inputs._replace(k=k, v=v)))
 
     def explain(self) -> list[str]:
@@ -99,7 +100,10 @@ class WideningKernel(BatchKernel):
 
 
 def _in_the_copy(groups: list[Group]) -> list[Group]:
-    """The same groups, with their keys counted in a copy that has one segment's after another's."""
+    """The same groups, with their keys counted in a copy that has one segment's after another's.
+
+    Their source is "gathered", from which `Planner` knows that the inputs are that copy.
+    """
     moved = []
     start = 0
     for group in groups:

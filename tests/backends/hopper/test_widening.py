@@ -18,6 +18,7 @@ from tests.backends.hopper.test_kernel import WITH_HEADS, widened
 from tests.backends.hopper.work import HopperInTorch
 from tests.helpers import HOPPER, Bench
 
+ON_BOTH_DEVICES = [(HopperInTorch, "cpu"), pytest.param(attnmux.HopperAttention, "cuda", marks=HOPPER.marks)]
 LLAMA = attnmux.PlanParams(
     backend=attnmux.HopperAttention,
     num_heads=32,
@@ -53,7 +54,7 @@ def always_widening(monkeypatch):
         pytest.param([(8192, 8192)], None, True, id="a long prompt"),
         pytest.param([(4096, 20_000)], None, True, id="a long chunk"),
         pytest.param([(4096, 20_000)] + [(1, 1000)] * 8, None, True, id="the same beside a few decode rows"),
-        pytest.param([(4096, 20_000)] + [(1, 4000)] * 11, None, False, id="the same beside many decode keys"),
+        pytest.param([(2048, 20_000)] + [(1, 4000)] * 11, None, False, id="a chunk beside many decode keys"),
         pytest.param([(256, 20_000)], None, False, id="a short chunk"),
         pytest.param([(256, 256)] * 32, None, False, id="short prompts"),
         pytest.param([(8192, 8192)], 128, False, id="a narrow window"),
@@ -76,20 +77,28 @@ def test_some_layers_never_make_a_copy(change):
     assert not widening.may_widen_first(replace(LLAMA, **change))
 
 
-@pytest.mark.usefixtures("always_widening")
-@pytest.mark.parametrize("first", [0, 5000])
-@pytest.mark.parametrize(
-    ("backend", "device", "wanted"),
-    [(HopperInTorch, "cpu", 8), pytest.param(attnmux.HopperAttention, "cuda", 100, marks=HOPPER.marks)],
-)
-def test_random_scenarios_on_a_copy_give_the_oracles_result(backend, device, wanted, first, copies):
-    with_copies = 0
-    for seed in range(first, first + 5000):
+def random_fp8_scenarios(windowed):
+    """The fuzzer's small space has no window on an FP8 cache, so layers with a window are given such a cache here."""
+    for seed in range(10_000):
         scenario = random_scenario(seed, "few")
-        if scenario.first_layer.cache_dtype(scenario.dtype) != torch.float8_e4m3fn:
+        first = scenario.first_layer
+        if first.mla or not scenario.cached:
             continue
+        if windowed and first.window:
+            yield replace(scenario, layers=tuple(layer and replace(layer, quant=FP8) for layer in scenario.layers))
+        if not windowed and first.cache_dtype(scenario.dtype) == torch.float8_e4m3fn:
+            yield scenario
+
+
+@pytest.mark.usefixtures("always_widening")
+@pytest.mark.parametrize("windowed", [False, True])
+@pytest.mark.parametrize(("backend", "device"), ON_BOTH_DEVICES)
+def test_random_scenarios_on_a_copy_give_the_oracles_result(backend, device, windowed, copies):
+    wanted = 8 if device == "cpu" else 100
+    with_copies = 0
+    for index, scenario in enumerate(random_fp8_scenarios(windowed)):
         copies.clear()
-        factory = partial(attnmux.StarAttention, inner_backend=backend) if seed % 3 == 0 else backend
+        factory = partial(attnmux.StarAttention, inner_backend=backend) if index % 3 == 0 else backend
         with suppress(attnmux.UnsupportedError):
             run_scenario(factory, scenario, device)
             with_copies += bool(copies)
@@ -98,12 +107,11 @@ def test_random_scenarios_on_a_copy_give_the_oracles_result(backend, device, wan
     assert with_copies == wanted
 
 
-@pytest.mark.gpu
-@pytest.mark.hopper
 @pytest.mark.usefixtures("always_widening")
-def test_tiny_scenarios_on_a_copy(copies):
+@pytest.mark.parametrize(("backend", "device"), ON_BOTH_DEVICES)
+def test_tiny_scenarios_on_a_copy(backend, device, copies):
     for scenario in WITH_HEADS:
-        run_scenario("HOPPER", widened(scenario, 128, FP8))
+        run_scenario(backend, widened(scenario, 128, FP8), device)
     assert copies
 
 
