@@ -128,9 +128,11 @@ class Graph:
         """Plans and compiles on a side stream, as torch's recipe for a capture does."""
         stream = torch.cuda.Stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
-            self._run()
-        torch.cuda.current_stream(device).wait_stream(stream)
+        try:
+            with torch.cuda.stream(stream):
+                self._run()
+        finally:  # After a refusal, the next scenario would reuse memory that this stream has yet to read.
+            torch.cuda.current_stream(device).wait_stream(stream)
 
     def _run(self) -> list[Result]:
         if self._recurrent:

@@ -1,10 +1,26 @@
 """A short run of the fuzzer. Longer ones: python -m attnmux.testing.fuzz --cases 2000"""
 
 import pytest
+import torch
 
 import attnmux
 from attnmux.kvcache.states import StateTable
-from attnmux.testing import Fill, Fork, Free, Reorder, Rewind, Step, Swap, fuzz, random_scenario
+from attnmux.private_torch import delay_gpu
+from attnmux.testing import (
+    Fill,
+    Fork,
+    Free,
+    Layer,
+    Reorder,
+    Rewind,
+    Row,
+    Scenario,
+    Step,
+    Swap,
+    fuzz,
+    random_scenario,
+    run_scenario,
+)
 from attnmux.testing.variants import needs_rare_kernel
 from tests.helpers import has_spans_in_contexts
 
@@ -51,3 +67,19 @@ def test_the_command_reports_a_failure_with_its_reproduction(monkeypatch, capsys
     monkeypatch.setattr(fuzz, "get_attention_backend", lambda name: Negated)
     assert fuzz.main(arguments) == 1
     assert f"FAILED python -m attnmux.testing.fuzz {' '.join(arguments)}\n" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_refusal_in_a_graphs_warm_up_leaves_no_work_on_its_stream():
+    finished = torch.cuda.Event()
+
+    class RefusesLate(attnmux.TritonAttention):
+        def forward(self, *args, **options):
+            delay_gpu(10**9)
+            finished.record()
+            raise attnmux.UnsupportedError("not after all")
+
+    with pytest.raises(attnmux.UnsupportedError, match="not after all"):
+        run_scenario(RefusesLate, Scenario("refused", (Layer(),), (Step((Row(0),)),), graph_batch=2))
+    torch.cuda.current_stream().synchronize()
+    assert finished.query()
